@@ -1,0 +1,129 @@
+# make                       ./train, for CUDA where nvcc and a GPU are present, else for the CPU
+# make BACKEND=cpu|cuda|emu  build/BACKEND/train; emu runs the CUDA source on the host, for tests
+# make install | dist | mutants | clean      docs/install.md lists the variables
+VERSION := 0.1.0
+
+PREFIX    ?= /usr/local
+CFLAGS    ?= -O3 -g
+CXXFLAGS  ?= -O2 -g
+CPU_ARCH  ?= $(if $(filter aarch64% arm%,$(shell $(CC) -dumpmachine)),-mcpu=native,-march=native)
+GPU_ARCHS ?= 80 90
+CUDA_HOME ?= $(or $(patsubst %/bin/nvcc,%,$(shell command -v nvcc)),/usr/local/cuda)
+NVCC      ?= $(CUDA_HOME)/bin/nvcc
+MPICC     ?= mpicc
+
+ifndef BACKEND
+  HAVE_GPU := $(and $(wildcard $(NVCC)),$(shell nvidia-smi -L 2>/dev/null | grep '^GPU'))
+  BACKEND  := $(if $(HAVE_GPU),cuda,cpu)
+  .DEFAULT_GOAL := train
+endif
+BUILD ?= build/$(BACKEND)
+
+# The model and the schedules exist once. A back end is the files that end in its name.
+FOLDERS := model attention data runtime
+C_FILES := $(wildcard $(FOLDERS:=/*.c))
+SOURCES := $(filter-out %_cpu.c,$(C_FILES))
+
+ifeq ($(BACKEND),cpu)
+  SOURCES += $(filter %_cpu.c,$(C_FILES))
+  REAL    := float
+  OPENMP  := -fopenmp
+  LIBS    := -lopenblas
+  LINK    := $(CC)
+else ifeq ($(BACKEND),cuda)
+  SOURCES += $(wildcard $(FOLDERS:=/*_cuda.cu))
+  REAL    := bf16
+  CUDA_LIBDIRS := $(abspath $(wildcard $(NCCL_HOME:=/lib) $(CUDA_HOME)/lib64))
+  LIBS    := $(foreach dir,$(CUDA_LIBDIRS),-L$(dir) -Xlinker -rpath=$(dir)) -lcublas -lnccl -lcudart
+  LINK    := $(CXX)
+else ifeq ($(BACKEND),emu)
+  SOURCES += $(wildcard $(FOLDERS:=/*_cuda.cu) tests/emu/*.cpp)
+  REAL    := bf16
+  LIBS    := -lopenblas
+  LINK    := $(CXX)
+else
+  $(error BACKEND is cpu, cuda or emu, not '$(BACKEND)')
+endif
+
+MPI_CFLAGS ?= $(patsubst -I%,-isystem %,$(shell $(MPICC) --showme:compile 2>/dev/null))
+MPI_LIBS   ?= $(shell $(MPICC) --showme:link 2>/dev/null)
+DEFINES  := -I. -D_GNU_SOURCE -DREAL=$(REAL) -DBACKEND_NAME='"$(BACKEND)"' -DVERSION='"$(VERSION)"'
+WARNINGS := -Wall -Wextra -Wshadow $(if $(WERROR),-Werror)
+COMMON   := $(DEFINES) $(WARNINGS) $(MPI_CFLAGS) $(CPU_ARCH) $(SANITIZE) -pthread $(CPPFLAGS)
+# No -ffast-math: the order of sums is part of the result. These flags only allow vector code.
+MATH     := -ffp-contract=fast -fno-math-errno -fno-trapping-math
+COMPILE_C   := $(CC) -std=c11 $(COMMON) $(MATH) $(OPENMP) $(CFLAGS)
+COMPILE_CXX := $(CXX) -std=c++17 -Itests/emu/include $(COMMON) -Wno-unknown-pragmas \
+               -fno-strict-aliasing $(CXXFLAGS)
+ifeq ($(BACKEND),cuda)
+  # Machine code for each architecture, and PTX of the last one for newer GPUs.
+  GENCODE := $(foreach a,$(GPU_ARCHS),-gencode arch=compute_$(a),code=sm_$(a)) \
+             -gencode arch=compute_$(lastword $(GPU_ARCHS)),code=compute_$(lastword $(GPU_ARCHS))
+  COMPILE_CU := $(NVCC) -std=c++17 -O3 -lineinfo $(GENCODE) $(DEFINES) $(NCCL_HOME:%=-I%/include) \
+                -Xcompiler -Wall,-Wextra -Xptxas -warn-spills \
+                $(if $(WERROR),-Werror all-warnings -Xcompiler -Werror -Xptxas -Werror) $(NVCCFLAGS)
+else
+  COMPILE_CU := $(COMPILE_CXX) -x c++
+endif
+LINK_PROGRAM = $(LINK) $(SANITIZE) $(OPENMP) $(LDFLAGS) -o $@ $^ $(LIBS) $(MPI_LIBS) \
+               -ljansson -lm -pthread
+
+OBJECTS := $(SOURCES:%=$(BUILD)/%.o)
+TESTS   := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/test_*.c))
+SUPPORT := $(patsubst %,$(BUILD)/%.o,$(wildcard tests/support/*.c))
+
+.SECONDARY:
+
+$(BUILD)/train: $(BUILD)/train.c.o $(BUILD)/libcontext.a
+	$(LINK_PROGRAM)
+
+train: $(BUILD)/train
+	@cp -f $< $@
+	@echo "./train uses the $(BACKEND) back end"
+
+tests: $(BUILD)/train $(TESTS)
+
+$(BUILD)/tests/%: $(BUILD)/tests/%.c.o $(SUPPORT) $(BUILD)/libcontext.a
+	$(LINK_PROGRAM)
+
+$(BUILD)/scripts/%: $(BUILD)/scripts/%.c.o $(BUILD)/libcontext.a
+	$(LINK_PROGRAM)
+
+$(BUILD)/libcontext.a: $(OBJECTS)
+	@rm -f $@ && $(AR) rcs $@ $^
+
+$(BUILD)/%.c.o: %.c $(BUILD)/flags
+	@mkdir -p $(@D)
+	$(COMPILE_C) -MMD -MP -c $< -o $@
+
+$(BUILD)/%.cpp.o: %.cpp $(BUILD)/flags
+	@mkdir -p $(@D)
+	$(COMPILE_CXX) -MMD -MP -c $< -o $@
+
+$(BUILD)/%.cu.o: %.cu $(BUILD)/flags
+	@mkdir -p $(@D)
+	$(COMPILE_CU) -MMD -MP -c $< -o $@
+
+# Changes when the compilers or their flags do, which rebuilds everything.
+$(BUILD)/flags: FORCE
+	@test -n "$(MPI_LIBS)" || { echo "error: no Open MPI; scripts/setup installs it" >&2; exit 1; }
+	@mkdir -p $(@D) && echo $(COMPILE_C) $(COMPILE_CU) $(LDFLAGS) >$@.new
+	@cmp -s $@.new $@ && rm $@.new || mv $@.new $@
+
+install: $(BUILD)/train
+	install -d "$(DESTDIR)$(PREFIX)/bin"
+	install -m 755 $< "$(DESTDIR)$(PREFIX)/bin/context-train"
+
+dist:
+	@mkdir -p build
+	tar -czf build/context.c-$(VERSION).tar.gz --transform 's,^,context.c-$(VERSION)/,S' \
+	    --owner=0 --group=0 --sort=name --exclude=__pycache__ \
+	    Makefile README.md train.c pyproject.toml .clang-* .ci $(FOLDERS) scripts tests docs
+
+mutants:
+	tests/mutants
+
+clean:
+	rm -rf build train
+
+-include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

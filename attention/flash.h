@@ -1,0 +1,40 @@
+// Attention between one shard of queries and one shard of keys: flash_cpu.c or flash_cuda.cu.
+// The kernels know nothing of ranks, layouts, causality or documents. They get one span of keys
+// for each query, and neither end of the spans ever falls from one row to the next.
+//
+// Scores are q.k / sqrt(head_dim). lse is log2 of the sum of exp(score) over the keys seen so far.
+// A head's bits do not depend on the other heads, the thread count or timing.
+#pragma once
+#include "attention/layout.h"
+#include "model/ops.h"
+
+typedef struct {
+    int rows; // of queries, and of keys
+    Heads h;
+    const real *q;     // [rows][heads][head_dim]
+    const real *kv;    // [rows][kv_heads][2][head_dim]
+    const Span *spans; // [rows]
+    void *workspace;   // flash_workspace_bytes
+} Block;
+
+size_t flash_workspace_bytes(int head_dim);
+
+// Folds the block into out[rows][heads][head_dim] and lse[rows][heads], which start as 0 and -inf.
+// After every call they are the exact attention over the keys seen so far.
+void flash_forward(float *out, float *lse, Block block);
+
+// Adds the block's share to dq[rows][heads][head_dim], and writes what each query head gives to
+// the keys and values into dkv[rows][heads][2][head_dim]. lse is the final one, over all blocks.
+void flash_backward(float *dq, float *dkv, const real *dout, const float *lse, const float *delta,
+                    Block block);
+
+// ---- Around the kernels: glue_cpu.c or glue_cuda.cu ----
+
+// delta[count] = the dot products of dout[count][head_dim] and out[count][head_dim]
+void flash_delta(float *delta, const real *dout, const real *out, size_t count, int head_dim);
+
+// sum[rows][kv_heads][2][head_dim] += dkv[rows][heads][2][head_dim], each group in head order
+void flash_fold(float *sum, const float *dkv, int rows, Heads h);
+
+// to[cols][rows] = from[rows][cols], for cells of `cell_bytes`, a multiple of 4
+void transpose_cells(void *to, const void *from, int rows, int cols, size_t cell_bytes);

@@ -1,0 +1,31 @@
+// Ring attention: queries stay where they are, and keys and values go round.
+// Shapes here are a rank's after the all-to-all: rows = held_shards * shard_rows, for its heads.
+#pragma once
+#include "attention/flash.h"
+#include "attention/split.h"
+#include "runtime/memory.h"
+
+typedef struct {
+    const Split *split;
+    Heads h;           // this rank's
+    Span *spans;       // [steps][held_shards][shard_rows]
+    real *kv_buffers;  // [held_shards + 1 at most] shards of K/V passing through
+    float *out;        // [rows][heads][head_dim] the online softmax's running output
+    float *dq;         // [rows][heads][head_dim]
+    float *dkv_block;  // [shard_rows][heads][2][head_dim] one block's share
+    float *dkv_sums;   // [held_shards + 1 at most] shards of dK/dV on their way home
+    void *workspace;   // the kernel's
+    double bytes_sent; // to other ranks, so far
+} Ring;
+
+void ring_plan(Ring *ring, const Split *split, Heads h, Memory *memory);
+void ring_set_mask(Ring *ring, const int *document_starts);
+
+// The shard of keys that a shard of queries meets at a step. There are as many steps as shards.
+static inline int ring_key_shard(const Layout *layout, int query_shard, int step) {
+    return (query_shard - step + layout->shards) % layout->shards;
+}
+
+void ring_forward(Ring *ring, real *out, float *lse, const real *q, const real *kv);
+void ring_backward(Ring *ring, real *dq, real *dkv, const real *dout, const float *lse,
+                   const float *delta, const real *q, const real *kv);

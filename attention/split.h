@@ -1,0 +1,48 @@
+// How ranks share a step. They form a grid [dp][ring][ulysses], so that a Ulysses group is made
+// of neighbours. Each data-parallel group lays its shards end to end, and its ranks take equal runs
+// of those rows in rank order.
+#pragma once
+#include "attention/layout.h"
+
+typedef enum { ATTENTION_RING, ATTENTION_ULYSSES, ATTENTION_HYBRID } Method;
+typedef enum { LAYOUT_ZIGZAG, LAYOUT_CONTIGUOUS, LAYOUT_STRIPED } LayoutKind;
+
+// What the flags ask for. A 0 in ulysses_degree, chunk or bitwise means "not given".
+typedef struct {
+    int seq_len;
+    Method method;
+    LayoutKind layout;
+    int dp, ulysses_degree, chunk, bitwise;
+    int doc_token; // or NO_DOCUMENTS
+} SplitRequest;
+
+// Some ranks, evenly spaced, one of which is this rank.
+typedef struct {
+    int size, index;
+    int first, stride;
+} Group;
+
+// Indices wrap around, from -size on.
+static inline int group_rank(Group g, int index) {
+    return g.first + (index + g.size) % g.size * g.stride;
+}
+
+typedef struct {
+    Layout layout;
+    Group dp, ring, ulysses;
+    int doc_token;
+    int bitwise; // the fixed number of shards, or 0
+
+    // Token-local ops run on slices. A rank has one, or with --bitwise one for each of its shards.
+    int slices, slice_rows;
+    int rows; // slices * slice_rows
+
+    // Inside attention a rank holds every row of its Ulysses group, for some of the heads.
+    int held_shards, first_shard;
+} Split;
+
+// Rank `rank`'s part among `ranks`. Refuses a request that cannot work, with one that can.
+Split split_make(const SplitRequest *request, int kv_heads, int ranks, int rank);
+
+// The position of one of this rank's `rows`.
+int64_t split_position(const Split *split, int row);

@@ -1,0 +1,18 @@
+// Ulysses: an all-to-all trades a split by tokens for a split by heads, and another trades back.
+#pragma once
+#include "attention/split.h"
+#include "runtime/comm.h"
+#include "runtime/memory.h"
+
+typedef struct {
+    Group group;
+    int rows;          // that each rank owns
+    char *staging;     // [ranks][rows][a rank's share of the widest row]
+    double bytes_sent; // to other ranks, so far
+} Ulysses;
+
+void ulysses_plan(Ulysses *u, const Split *split, size_t widest_row_bytes, Memory *memory);
+
+// In place, x[rows][heads] <-> x[ranks * rows][heads / ranks]. row_bytes covers all the heads.
+void ulysses_to_heads(Ulysses *u, void *x, size_t row_bytes);
+void ulysses_to_tokens(Ulysses *u, void *x, size_t row_bytes);

@@ -1,0 +1,44 @@
+// The token-local ops of the decoder: ops_cpu.c and matmul_cpu.c, or their _cuda.cu twins.
+// Outputs come first. A weight's gradient is added to; other outputs are overwritten unless
+// marked. The bits depend on the arguments alone, never on the thread count or on timing.
+#pragma once
+#include "runtime/device.h"
+
+typedef struct {
+    int heads, kv_heads, head_dim;
+} Heads;
+
+// x[rows][dim] = table[tokens[row]]
+void embed_forward(real *x, const int *tokens, const real *table, int rows, int dim);
+void embed_backward(float *dtable, const real *dx, const int *tokens, int rows, int dim);
+
+// x += skip, unless skip is NULL; then y[rows][dim] = x / rms(x) * weight.
+void norm_forward(real *y, real *x, const real *skip, const float *weight, int rows, int dim,
+                  float eps);
+// Adds to dx, which holds the residual stream's gradient. partials is [NORM_PARTIALS][dim] scratch.
+enum { NORM_PARTIALS = 512 };
+void norm_backward(real *dx, float *dweight, float *partials, const real *dy, const real *x,
+                   const float *weight, int rows, int dim, float eps);
+
+// y[rows][out] = x[rows][in] w[out][in]^T
+void matmul_forward(real *y, const real *x, const real *w, int rows, int in, int out);
+void matmul_backward(real *dx, float *dw, const real *dy, const real *x, const real *w, int rows,
+                     int in, int out);
+
+// Splits qkv[rows][heads + 2 kv_heads][head_dim] (all queries, all keys, all values) into
+// q[rows][heads][head_dim] and kv[rows][kv_heads][2][head_dim], rotating queries and keys.
+// rotation is [rows][2][head_dim / 2]: a row's cosines, then its sines.
+void rope_forward(real *q, real *kv, const real *qkv, const float *rotation, int rows, Heads h);
+void rope_backward(real *dqkv, const real *dq, const real *dkv, const float *rotation, int rows,
+                   Heads h);
+
+// hidden[rows][ffn] = silu(gate) * up, from gate_up[rows][2][ffn]
+void swiglu_forward(real *hidden, const real *gate_up, int rows, int ffn);
+void swiglu_backward(real *dgate_up, const real *dhidden, const real *gate_up, int rows, int ffn);
+
+// Writes each row's cross-entropy over the first `vocab` of logits[rows][padded_vocab], and
+// replaces the logits by the gradient of scale * loss. Padding columns get zero, and so do the
+// loss and gradient of a row whose target is NO_TARGET.
+enum { NO_TARGET = -1 };
+void cross_entropy(float *losses, real *logits, const int *targets, int rows, int vocab,
+                   int padded_vocab, float scale);

@@ -1,0 +1,30 @@
+// Kernels over flat arrays, for gradients and the optimizer: update_cpu.c or update_cuda.cu.
+// The order of every sum depends on the count alone.
+#pragma once
+#include "runtime/device.h"
+
+// *total += scale * sum(x), summed in double.
+void sum_into(float *total, const float *x, size_t count, double scale);
+
+// *norm = sqrt(sum(x^2)), summed in double. partials is [L2_PARTIALS] scratch.
+enum { L2_PARTIALS = 1024 };
+void l2_norm(float *norm, double *partials, const float *x, size_t count);
+
+// Fixed point: integer sums do not depend on their order, as float sums do.
+#define FIXED_ONE 0x1p44f
+// Moves terms into sums: sums += round(terms * FIXED_ONE), and terms = 0. A term that is not
+// below `limit` in size, or is NaN, adds nothing and sets *out_of_range to FIXED_ONE.
+void fixed_add(int64_t *sums, int64_t *out_of_range, float *terms, size_t count, float limit);
+void fixed_to_float(float *x, const int64_t *sums, size_t count);
+
+// One step of PyTorch's AdamW, with its scalars worked out on the host.
+typedef struct {
+    float grad_scale; // clipping
+    float beta1, beta2, eps;
+    float keep;       // 1 - lr * weight decay
+    float step_size;  // lr / (1 - beta1^step)
+    float correction; // 1 / sqrt(1 - beta2^step)
+} AdamStep;
+// working gets the new master, rounded; on the CPU they may be one array. CUDA: 8 divides count.
+void adamw(float *master, real *working, float *mean, float *variance, const float *grads,
+           size_t count, AdamStep step);

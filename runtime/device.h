@@ -1,0 +1,45 @@
+// The device that a rank computes on: device_cpu.c or device_cuda.cu, as the Makefile links it.
+// Work runs in the order it is asked for, but may still be running when a call returns.
+// Only device_download waits for it.
+#pragma once
+#include "runtime/common.h"
+
+typedef struct {
+    uint16_t bits;
+} bf16;
+typedef REAL real; // of activations. The Makefile sets float for the CPU and bf16 for CUDA.
+
+typedef struct {
+    const char *name, *precision;
+    int width_multiple;    // dim and ffn must be multiples of this
+    int head_dims[4];      // the head sizes that it has kernels for, up to a 0; none means any
+    size_t logit_elements; // the most logits to hold at once
+} Backend;
+extern const Backend backend;
+
+typedef struct {
+    char name[320];
+    size_t free_bytes;
+    int sharers;       // ranks that draw on free_bytes, this one included
+    double peak_flops; // 0 where unknown
+} Device;
+
+Device device_open(int threads); // collective; 0 threads means this rank's fair share
+
+void *device_alloc(size_t bytes); // holds anything at first
+void device_free(void *memory);
+void device_upload(void *to, const void *host, size_t bytes); // host is reusable at once
+void device_download(void *host, const void *from, size_t bytes);
+
+void device_zero(void *memory, size_t bytes);
+void device_fill(float *x, float value, size_t count);
+void device_narrow(real *to, const float *from, size_t count); // CUDA: count is a multiple of 8
+
+// Clocks for the trace. A stamp marks when a lane has finished the work asked of it so far.
+typedef enum { LANE_COMPUTE, LANE_TRANSFER } Lane;
+typedef union {
+    double seconds;
+    void *event;
+} Stamp;
+Stamp device_stamp(Lane lane);
+double device_seconds_between(Stamp from, Stamp to); // waits for both

@@ -1,0 +1,18 @@
+// Device memory is planned once, by functions that run twice: first to count, then to allocate.
+// So a plan is exact, a run that cannot fit never allocates, and neither does a step.
+#pragma once
+#include "runtime/common.h"
+
+typedef struct {
+    bool allocate; // false: only count, and hand out NULL
+    double bytes;  // a double, since a plan may ask for more than 2^64
+    int count;
+    void *buffers[64];
+} Memory;
+
+void *memory_take(Memory *memory, double bytes);
+void memory_release(Memory *memory);
+
+// Gives `pointer` room for rows x width of its elements.
+#define TAKE(memory, pointer, rows, width)                                                         \
+    ((pointer) = memory_take(memory, (double)(rows) * (width) * sizeof *(pointer)))
