@@ -72,6 +72,7 @@ OBJECTS := $(SOURCES:%=$(BUILD)/%.o)
 TESTS   := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/test_*.c))
 SUPPORT := $(patsubst %,$(BUILD)/%.o,$(wildcard tests/support/*.c))
 
+.PHONY: train tests install dist mutants clean FORCE
 .SECONDARY:
 
 $(BUILD)/train: $(BUILD)/train.c.o $(BUILD)/libcontext.a
