@@ -8,8 +8,9 @@ typedef struct {
     const char *flag; // "--data" or "--val-data", for messages
     const char *kind; // for the start-up summary, such as "text, one token per byte"
     bool is_text;
-    int64_t count; // of tokens; 0 for a stream of no paths
-    uint64_t hash; // of a sample of the tokens, whatever the files are called
+    int64_t count;    // of tokens; 0 for a stream of no paths
+    uint64_t hash;    // of a sample of the tokens, whatever the files are called
+    int sample_vocab; // one more than the largest token of that sample
     TokenFile *files;
     int file_count;
 } Tokens;
@@ -21,6 +22,7 @@ void tokens_close(Tokens *tokens);
 void tokens_refuse_overlap(const Tokens *a, const Tokens *b); // a file that is in both
 int tokens_vocab(const Tokens *tokens); // a vocabulary that fits them: 256 for text
 
-// Copies `count` tokens from `start` on, across file boundaries. Returns NULL, or, where one is not
-// in [0, vocab), a message that names it, its file and its offset, valid until the next call.
+// Copies `count` tokens from `start` on, across file boundaries. Returns NULL, or a message that
+// is valid until the next call: the file and offset of a token outside [0, vocab), or a file that
+// has gone or changed its size.
 const char *tokens_read(const Tokens *tokens, int *out, int64_t start, int count, int vocab);

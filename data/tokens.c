@@ -1,0 +1,242 @@
+#include "data/tokens.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "data/files.h"
+#include "data/formats.h"
+#include "runtime/ranks.h"
+
+enum { TEXT_LIMIT_BYTES = 1 << 30 }; // per stream; every rank holds a copy
+enum { SAMPLE_RUNS = 256, RUN_TOKENS = 1 << 14 };
+enum { GPT2_VOCAB = 50257, LLAMA3_VOCAB = 128256, LIKELY_VOCAB_LIMIT = 1 << 20 };
+
+// A token file is mapped only while it is read. So any number of them stays within the limits on
+// descriptors and mappings, and one that was cut short since the start gives an error, not SIGBUS.
+struct TokenFile {
+    char *path;
+    struct stat status;
+    TokenFormat format;
+    int64_t start; // of its first token in the stream
+    uint8_t *text; // the cleaned text, or NULL for a token file
+};
+
+static char message[PATH_MAX + 512];
+
+// Returns NULL, with errno set, on failure.
+static const uint8_t *map_file(struct stat *status, const char *path) {
+    int fd = open(path, O_RDONLY);
+    if (fd < 0) return NULL;
+    const void *bytes = MAP_FAILED;
+    if (!fstat(fd, status))
+        bytes = status->st_size ? mmap(NULL, status->st_size, PROT_READ, MAP_PRIVATE, fd, 0) : "";
+    close(fd);
+    return bytes == MAP_FAILED ? NULL : bytes;
+}
+
+static void unmap_file(const uint8_t *bytes, const struct stat *status) {
+    if (status->st_size && munmap((void *)bytes, status->st_size)) crash("cannot unmap a file");
+}
+
+// ---- Reading ----
+
+static const TokenFile *file_at(const Tokens *tokens, int64_t position) {
+    int low = 0, high = tokens->file_count - 1;
+    while (low < high) {
+        int middle = (low + high + 1) / 2;
+        if (tokens->files[middle].start <= position)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return &tokens->files[low];
+}
+
+static const char *read_file(int64_t *out, const TokenFile *file, int64_t first, int count) {
+    struct stat status = file->status;
+    const uint8_t *bytes = file->text ? file->text : map_file(&status, file->path);
+    if (!bytes) return strerror(errno);
+    bool same = status.st_size == file->status.st_size;
+    for (int i = 0; same && i < count; i++) out[i] = format_token(&file->format, bytes, first + i);
+    if (!file->text) unmap_file(bytes, &status);
+    return same ? NULL : "its size has changed";
+}
+
+// Reads any values at all. Returns NULL or a message.
+static const char *read_run(const Tokens *tokens, int64_t *out, int64_t start, int count) {
+    for (int done = 0; done < count;) {
+        const TokenFile *file = file_at(tokens, start + done);
+        int64_t first = start + done - file->start;
+        int some = MIN(count - done, file->format.count - first);
+        const char *reason = read_file(out + done, file, first, some);
+        if (reason) {
+            snprintf(message, sizeof message,
+                     "%s %s can no longer be read on host %s: %s; put it back as it was",
+                     tokens->flag, file->path, world.host, reason);
+            return message;
+        }
+        done += some;
+    }
+    return NULL;
+}
+
+static const char *stray_token(const Tokens *tokens, int64_t position, int64_t token, int vocab) {
+    const TokenFile *file = file_at(tokens, position);
+    char value[32], advice[64] = "";
+    snprintf(value, sizeof value, file->format.is_signed ? "%" PRId64 : "%" PRIu64, token);
+    if (token >= 0 && token < TOKEN_VOCAB_LIMIT)
+        snprintf(advice, sizeof advice, ", or give a new model --vocab %d or more",
+                 MAX((int)token + 1, tokens_vocab(tokens)));
+    snprintf(message, sizeof message,
+             "%s %s has token %s at offset %" PRId64 ", outside the vocabulary of %d; tokenize "
+             "with the model's own tokenizer%s",
+             tokens->flag, file->path, value, position - file->start, vocab, advice);
+    return message;
+}
+
+const char *tokens_read(const Tokens *tokens, int *out, int64_t start, int count, int vocab) {
+    if (start < 0 || count > tokens->count - start) crash("read past the end of %s", tokens->flag);
+    int64_t run[RUN_TOKENS];
+    for (int done = 0; done < count; done += RUN_TOKENS) {
+        int some = MIN(count - done, RUN_TOKENS);
+        const char *error = read_run(tokens, run, start + done, some);
+        if (error) return error;
+        for (int i = 0; i < some; i++) {
+            if (run[i] < 0 || run[i] >= vocab)
+                return stray_token(tokens, start + done + i, run[i], vocab);
+            out[done + i] = run[i];
+        }
+    }
+    return NULL;
+}
+
+// ---- Opening ----
+
+static void refuse_mix(const char *flag, const TokenFile *a, const TokenFile *b) {
+    if (a->format.kind != b->format.kind)
+        refuse("%s mixes kinds of file: %s (%s) and %s (%s); give one kind, with a glob", flag,
+               a->path, format_describe(a->format.kind), b->path, format_describe(b->format.kind));
+    if (a->format.vocab != b->format.vocab)
+        refuse("%s mixes tokenizers: %s records a vocabulary of %d and %s one of %d (0 for none); "
+               "prepare all shards with one tokenizer",
+               flag, a->path, a->format.vocab, b->path, b->format.vocab);
+}
+
+// Takes over `path`. Text files without a byte are left out, so they mix with any kind.
+static void append_file(Tokens *tokens, char *path) {
+    TokenFile *file = &tokens->files[tokens->file_count];
+    *file = (TokenFile){.path = path, .start = tokens->count};
+    const uint8_t *bytes = map_file(&file->status, path);
+    if (!bytes) files_refuse_unreadable(tokens->flag, path, errno);
+    int64_t size = file->status.st_size;
+    const char *problem = format_parse(&file->format, bytes, size, path);
+    if (problem) files_refuse(tokens->flag, path, problem);
+    if (size == 0) {
+        free(path);
+        return;
+    }
+    refuse_mix(tokens->flag, tokens->files, file);
+    if (file->format.kind == KIND_TEXT) {
+        if (tokens->count + size > TEXT_LIMIT_BYTES)
+            files_refuse(tokens->flag, path,
+                         "takes the text past 1 GiB, the most that is read into memory; make "
+                         "shards of it with data/prepare.py FILE --tokenizer bytes --out DIR");
+        file->text = host_alloc(size, 1);
+        file->format.count = format_clean_text(file->text, bytes, size);
+    }
+    unmap_file(bytes, &file->status);
+    tokens->count += file->format.count;
+    tokens->file_count++;
+}
+
+// The sample is the whole of a short stream, or else evenly spaced runs from its first token to its
+// last. Checkpoints hold the hash, so a change here is a change of their format.
+static void take_sample(Tokens *tokens) {
+    int64_t run[RUN_TOKENS], count = tokens->count;
+    int64_t skipped = MAX(count - SAMPLE_RUNS * RUN_TOKENS, 0);
+    tokens->hash = count;
+    for (int r = 0; r < MIN(SAMPLE_RUNS, ceil_div(count, RUN_TOKENS)); r++) {
+        int64_t start = r * RUN_TOKENS + skipped * r / (SAMPLE_RUNS - 1);
+        int some = MIN(count - start, RUN_TOKENS);
+        const char *error = read_run(tokens, run, start, some);
+        if (error) refuse("%s", error);
+        for (int i = 0; i < some; i++) {
+            tokens->hash = random_bits(tokens->hash, run[i]);
+            // A wild value is damage, for tokens_read to name, and no reason for a huge model.
+            if (run[i] >= tokens->sample_vocab && run[i] < LIKELY_VOCAB_LIMIT)
+                tokens->sample_vocab = run[i] + 1;
+        }
+    }
+}
+
+static void refuse_ranks_that_differ(const Tokens *tokens) {
+    struct {
+        int64_t count;
+        uint64_t hash;
+        int64_t vocab;
+        char host[sizeof world.host];
+    } mine = {tokens->count, tokens->hash, tokens_vocab(tokens), ""}, *all;
+    memcpy(mine.host, world.host, sizeof mine.host);
+    all = ranks_gather(&mine, sizeof mine);
+    for (int r = 1; r < world.size; r++)
+        if (all[r].hash != all[0].hash || all[r].vocab != all[0].vocab)
+            refuse("%s differs between hosts: %s (rank %d) has %" PRId64 " tokens with hash "
+                   "%016" PRIx64 ", but %s (rank 0) has %" PRId64 " with hash %016" PRIx64
+                   "; copy the same files to every host",
+                   tokens->flag, all[r].host, r, all[r].count, all[r].hash, all[0].host,
+                   all[0].count, all[0].hash);
+    free(all);
+}
+
+Tokens tokens_open(const char *flag, Paths paths) {
+    Tokens tokens = {.flag = flag, .kind = "no data"};
+    if (paths.count == 0) return tokens;
+    Paths found = files_find(flag, paths);
+    tokens.files = host_alloc(found.count, sizeof *tokens.files);
+    for (int i = 0; i < found.count; i++) append_file(&tokens, found.paths[i]);
+    free(found.paths);
+    if (tokens.count == 0) files_refuse(flag, paths.paths[0], "is empty; give text or tokens");
+    tokens.kind = format_describe(tokens.files[0].format.kind);
+    tokens.is_text = tokens.files[0].format.kind == KIND_TEXT;
+    take_sample(&tokens);
+    refuse_ranks_that_differ(&tokens);
+    return tokens;
+}
+
+void tokens_close(Tokens *tokens) {
+    for (int i = 0; i < tokens->file_count; i++) {
+        free(tokens->files[i].path);
+        free(tokens->files[i].text);
+    }
+    free(tokens->files);
+    *tokens = (Tokens){0};
+}
+
+void tokens_refuse_overlap(const Tokens *a, const Tokens *b) {
+    for (int i = 0; i < a->file_count; i++)
+        for (int j = 0; j < b->file_count; j++) {
+            const TokenFile *x = &a->files[i], *y = &b->files[j];
+            if (x->status.st_ino == y->status.st_ino && x->status.st_dev == y->status.st_dev)
+                refuse("%s %s and %s %s are the same file; keep the two apart, as "
+                       "data/prepare.py --val-fraction does",
+                       a->flag, x->path, b->flag, y->path);
+        }
+}
+
+int tokens_vocab(const Tokens *tokens) {
+    if (tokens->file_count == 0 || tokens->is_text) return 256;
+    const TokenFormat *format = &tokens->files[0].format;
+    int seen = tokens->sample_vocab;
+    if (format->vocab) return format->vocab;
+    if (format->kind == KIND_SHARD_16) return seen <= GPT2_VOCAB ? GPT2_VOCAB : 1 << 16;
+    if (format->kind == KIND_SHARD_32 && seen <= LLAMA3_VOCAB) return LLAMA3_VOCAB;
+    return round_up(MAX(seen, 1), 256); // with room for tokens that the sample missed
+}

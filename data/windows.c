@@ -1,0 +1,55 @@
+#include "data/windows.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "runtime/ranks.h"
+
+enum { CHECKED_TOKENS = 1 << 20, SHUFFLE_ROUNDS = 8 };
+
+Windows windows_open(const Tokens *tokens, int seq_len, int vocab, bool shuffle, uint64_t seed) {
+    if (tokens->count < 2)
+        refuse("%s has fewer than 2 tokens, too few for any --seq-len; give more data",
+               tokens->flag);
+    if (tokens->count <= seq_len)
+        refuse("%s has %" PRId64 " tokens, but one window of --seq-len %d takes %d; give more "
+               "data, or use --seq-len %" PRId64 " or less",
+               tokens->flag, tokens->count, seq_len, seq_len + 1, tokens->count - 1);
+
+    int checked = MIN(tokens->count, CHECKED_TOKENS);
+    int *start = host_alloc(checked, sizeof *start);
+    const char *error = tokens_read(tokens, start, 0, checked, vocab);
+    free(start);
+    if (error) refuse("%s", error);
+    return (Windows){tokens, seq_len, vocab, (tokens->count - 1) / seq_len, shuffle, seed};
+}
+
+// A Feistel network: a permutation of the numbers of 2 * half bits, since each round can be undone.
+static uint64_t permute(uint64_t x, int half, uint64_t key) {
+    uint64_t mask = ((uint64_t)1 << half) - 1, left = x >> half, right = x & mask;
+    for (int round = 0; round < SHUFFLE_ROUNDS; round++) {
+        uint64_t mixed = left ^ (random_bits(random_bits(key, round), right) & mask);
+        left = right;
+        right = mixed;
+    }
+    return left << half | right;
+}
+
+// A resumed run relies on this order, so a change here is a change of the checkpoint format.
+int64_t windows_pick(const Windows *windows, int64_t n) {
+    uint64_t count = windows->count, epoch = n / count, x = n % count;
+    if (!windows->shuffle) return x;
+    int half = 3; // narrower halves mix poorly
+    while ((count - 1) >> half >> half) half++;
+    // Hashing the seed first keeps this key apart from those that draw the weights.
+    uint64_t key = random_bits(random_bits(~windows->seed, 0), epoch);
+    // Following x's cycle until it is back in range leaves a permutation of [0, count).
+    do x = permute(x, half, key);
+    while (x >= count);
+    return x;
+}
+
+const char *windows_read(const Windows *windows, int *out, int64_t n) {
+    int64_t start = windows_pick(windows, n) * windows->seq_len;
+    return tokens_read(windows->tokens, out, start, windows->seq_len + 1, windows->vocab);
+}
