@@ -163,7 +163,7 @@ static const char *parse_headerless(TokenFormat *format, const uint8_t *bytes, i
         wide += little_endian(bytes + i, 2) > 3 && little_endian(bytes + i + 2, 2) <= 3;
     if (sniffed >= 64 && plain == sniffed)
         return "is text, though .bin stands for 16-bit tokens; if text is meant, name it .txt";
-    if (sniffed >= 256 && wide > sniffed / 4 * 0.9)
+    if (sniffed >= 256 && 4 * wide > 0.9 * sniffed)
         return "looks like 32-bit tokens, but a .bin with no header is read as uint16; " NPY_ADVICE;
     if (size % 2)
         return "has no header and an odd number of bytes, so it is truncated or not uint16; copy "

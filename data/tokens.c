@@ -60,30 +60,26 @@ static const TokenFile *file_at(const Tokens *tokens, int64_t position) {
     return &tokens->files[low];
 }
 
-static const char *read_file(int64_t *out, const TokenFile *file, int64_t first, int count) {
-    struct stat status = file->status;
-    const uint8_t *bytes = file->text ? file->text : map_file(&status, file->path);
-    if (!bytes) return strerror(errno);
-    bool same = status.st_size == file->status.st_size;
-    for (int i = 0; same && i < count; i++) out[i] = format_token(&file->format, bytes, first + i);
-    if (!file->text) unmap_file(bytes, &status);
-    return same ? NULL : "its size has changed";
+static const char *lost_file(const Tokens *tokens, const TokenFile *file, const char *reason) {
+    snprintf(message, sizeof message,
+             "%s %s can no longer be read on host %s: %s; put it back as it was", tokens->flag,
+             file->path, world.host, reason);
+    return message;
 }
 
-// Reads any values at all. Returns NULL or a message.
+// Reads values of any size. Returns NULL or a message.
 static const char *read_run(const Tokens *tokens, int64_t *out, int64_t start, int count) {
     for (int done = 0; done < count;) {
         const TokenFile *file = file_at(tokens, start + done);
-        int64_t first = start + done - file->start;
-        int some = MIN(count - done, file->format.count - first);
-        const char *reason = read_file(out + done, file, first, some);
-        if (reason) {
-            snprintf(message, sizeof message,
-                     "%s %s can no longer be read on host %s: %s; put it back as it was",
-                     tokens->flag, file->path, world.host, reason);
-            return message;
-        }
-        done += some;
+        struct stat status = file->status;
+        const uint8_t *bytes = file->text ? file->text : map_file(&status, file->path);
+        if (!bytes) return lost_file(tokens, file, strerror(errno));
+        bool same = status.st_size == file->status.st_size;
+        int64_t at = start + done - file->start;
+        while (same && done < count && at < file->format.count)
+            out[done++] = format_token(&file->format, bytes, at++);
+        if (!file->text) unmap_file(bytes, &status);
+        if (!same) return lost_file(tokens, file, "its size has changed");
     }
     return NULL;
 }
