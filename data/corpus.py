@@ -39,8 +39,12 @@ BOMS = {
 # Bytes that do not decode become a lone surrogate, to be refused where the line is known.
 codecs.register_error("mark", lambda error: ("\udcff", getattr(error, "end", 0)))
 SURROGATE = re.compile("[\ud800-\udfff]")
-# Where tokenizers end a token, best first: before a space between words, then before a line.
-CUTS = [re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL)]
+# Where tokenizers end a token, best first: before a lone space, after a lone newline, and between
+# a word and white space or a Latin or CJK comma or full stop. Each finds its last such place.
+CUTS = [
+    re.compile(f".*{cut}", re.DOTALL)
+    for cut in (r"\S(?= \S)", r"\S\n(?=\S)", r"\w(?=[\s,.\uff0c\u3002])")
+]
 
 
 class InputError(Exception):

@@ -1,5 +1,6 @@
 """Turns pieces of documents into tokens, with one document token before each document."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,8 @@ class HuggingFace:
         loader: Any = tokenizers.Tokenizer
         try:
             loaded = loader.from_file(str(path)) if local else loader.from_pretrained(name)
-            # Either setting in the file would silently change documents.
+            added = json.loads(loaded.to_str())["added_tokens"]
+            # Padding or truncation, if the file asks for them, would silently change documents.
             if hasattr(loaded, "compile"):  # tokenizers 1.0 and later
                 loaded.padding = loaded.truncation = None
                 loaded = loaded.compile()
@@ -53,6 +55,7 @@ class HuggingFace:
             ) from None
         self.tokenizer = loaded
         self.ids: dict[str, int] = loaded.get_vocab()
+        self.special_names = {self.ids[token["content"]]: token["content"] for token in added}
         self.vocab = max(self.ids.values(), default=0) + 1
 
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -71,10 +74,10 @@ class HuggingFace:
 
     def spell(self, token: int) -> list[int]:
         """A special token's name as ordinary text: cut in two, it no longer matches."""
-        special = self.tokenizer.get_added_tokens_decoder().get(token)
-        if not special:
+        name = self.special_names.get(token)
+        if not name:
             return [token]
-        first, second = self.encode([special.content[:-2], special.content[-2:]])
+        first, second = self.encode([name[:-2], name[-2:]])
         return first + second
 
 

@@ -182,7 +182,8 @@ static bool is_utf16(const uint8_t *bytes, int size) {
 
 static bool is_json_lines(const uint8_t *bytes, int size, const char *name) {
     if (has_suffix(name, ".jsonl") || has_suffix(name, ".ndjson")) return true;
-    if (has_suffix(name, ".txt") || !starts_with(bytes, size, "{\"")) return false;
+    bool object = starts_with(bytes, size, "{\"") || starts_with(bytes, size, UTF8_BOM "{\"");
+    if (!object || has_suffix(name, ".txt")) return false;
     return memmem(bytes, size, "}\n{\"", 4) || memmem(bytes, size, "}\r\n{\"", 5);
 }
 
@@ -194,9 +195,11 @@ static const char *parse_text(TokenFormat *format, const uint8_t *bytes, int64_t
     if (is_utf16(bytes, sniffed))
         return "is UTF-16 or UTF-32 text; save it as UTF-8, or make shards of it with "
                "data/prepare.py FILE --out DIR";
-    if (memchr(bytes, 0, sniffed))
-        return "is a binary file of no known kind; give text, llm.c shards, .npy, or uint16 tokens "
-               "in a file named .bin";
+    const uint8_t *nul = memchr(bytes, 0, sniffed);
+    if (nul)
+        return problem("is a binary file of no known kind (byte %td is NUL); give text, llm.c "
+                       "shards, .npy, or uint16 tokens in a file named .bin",
+                       nul - bytes);
     *format = (TokenFormat){.kind = KIND_TEXT, .count = size, .width = 1};
     return NULL;
 }
