@@ -1,0 +1,64 @@
+// A host with EMU_GPUS devices, and the runtime's error codes.
+#include <stdio.h>
+
+#include <utility>
+
+#include "emu.h"
+
+int emu::current_device;
+static thread_local cudaError_t last_error;
+
+cudaError_t emu::report(cudaError_t error) { return error ? last_error = error : error; }
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+
+const char *cudaGetErrorString(cudaError_t error) {
+    switch (error) {
+    case cudaSuccess: return "no error";
+    case cudaErrorMemoryAllocation: return "out of memory";
+    case cudaErrorInsufficientDriver: return "the driver is too old";
+    case cudaErrorNoDevice: return "no CUDA-capable device is detected";
+    case cudaErrorInvalidDevice: return "invalid device ordinal";
+    case cudaErrorNotReady: return "device not ready";
+    case cudaErrorLaunchFailure: return "unspecified launch failure";
+    }
+    return "unrecognized error code";
+}
+
+static int device_count() { return (int)emu::setting("EMU_GPUS", 8); }
+
+static cudaError_t find_device(int device) {
+    if (device_count() == 0) return emu::report(cudaErrorNoDevice);
+    return emu::report(device < 0 || device >= device_count() ? cudaErrorInvalidDevice
+                                                              : cudaSuccess);
+}
+
+cudaError_t cudaRuntimeGetVersion(int *version) {
+    CUDA_CALL;
+    *version = 13000;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int *count) {
+    CUDA_CALL;
+    *count = device_count();
+    return find_device(0);
+}
+
+cudaError_t cudaSetDevice(int device) {
+    CUDA_CALL;
+    if (cudaError_t error = find_device(device)) return error;
+    emu::current_device = device;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
+    CUDA_CALL;
+    *properties = {"emulated GPU", 8, 6, 4};
+    return find_device(device);
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char *id, int size, int device) {
+    CUDA_CALL;
+    snprintf(id, size, "0000:%02X:00.0", device + 1);
+    return find_device(device);
+}
