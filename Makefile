@@ -60,7 +60,7 @@ ifeq ($(BACKEND),cuda)
   GENCODE := $(foreach a,$(GPU_ARCHS),-gencode arch=compute_$(a),code=sm_$(a)) \
              -gencode arch=compute_$(lastword $(GPU_ARCHS)),code=compute_$(lastword $(GPU_ARCHS))
   COMPILE_CU := $(NVCC) -std=c++17 -O3 -lineinfo $(GENCODE) $(DEFINES) $(NCCL_HOME:%=-I%/include) \
-                -Xcompiler -Wall,-Wextra -Xptxas -warn-spills \
+                -Iruntime -Xcompiler -Wall,-Wextra -Xptxas -warn-spills \
                 $(if $(WERROR),-Werror all-warnings -Xcompiler -Werror -Xptxas -Werror) $(NVCCFLAGS)
 else
   COMPILE_CU := $(COMPILE_CXX) -x c++
@@ -128,3 +128,4 @@ clean:
 	rm -rf build train
 
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)
+-include tests/emu/emu.mk

@@ -9,11 +9,11 @@ typedef struct {
     const Split *split;
     Heads h;           // this rank's
     Span *spans;       // [steps][held_shards][shard_rows]
-    real *kv_buffers;  // [held_shards + 1 at most] shards of K/V passing through
+    real *kv_slots;  // [held_shards + 1] shards of K/V passing through
     float *out;        // [rows][heads][head_dim] the online softmax's running output
     float *dq;         // [rows][heads][head_dim]
     float *dkv_block;  // [shard_rows][heads][2][head_dim] one block's share
-    float *dkv_sums;   // [held_shards + 1 at most] shards of dK/dV on their way home
+    float *dkv_sums;   // [held_shards + 1] shards of dK/dV on their way home
     void *workspace;   // the kernel's
     double bytes_sent; // to other ranks, so far
 } Ring;

@@ -1,0 +1,56 @@
+#include "attention/attention.h"
+
+#include <stdlib.h>
+
+#include "runtime/ranks.h"
+
+// Bytes in one token's row, over all heads.
+static size_t q_bytes(const Attention *a) { return sizeof(real) * a->h.heads * a->h.head_dim; }
+static size_t kv_bytes(const Attention *a) {
+    return sizeof(real) * a->h.kv_heads * 2 * a->h.head_dim;
+}
+
+void attention_plan(Attention *a, const Split *split, Heads h, Memory *memory) {
+    *a = (Attention){.h = h, .rows = split->rows};
+    int ranks = split->ulysses.size;
+    ulysses_plan(&a->ulysses, split, MAX(q_bytes(a), kv_bytes(a)), memory);
+    ring_plan(&a->ring, split, (Heads){h.heads / ranks, h.kv_heads / ranks, h.head_dim}, memory);
+    TAKE(memory, a->delta, a->rows, h.heads);
+}
+
+void attention_set_mask(Attention *a, const int *tokens) {
+    const Split *split = a->ring.split;
+    int *starts = host_alloc(split->layout.seq_len, sizeof *starts);
+    find_documents(starts, tokens, split->layout.seq_len, split->doc_token);
+    ring_set_mask(&a->ring, starts);
+    free(starts);
+}
+
+void attention_scatter(Attention *a, real *q, real *kv) {
+    ulysses_to_heads(&a->ulysses, q, q_bytes(a));
+    ulysses_to_heads(&a->ulysses, kv, kv_bytes(a));
+}
+
+void attention_forward(Attention *a, real *out, float *lse, const real *q, const real *kv) {
+    ring_forward(&a->ring, out, lse, q, kv);
+    ulysses_to_tokens(&a->ulysses, out, q_bytes(a));
+}
+
+void attention_backward(Attention *a, real *dq, real *dkv, real *dout, const real *out,
+                        const float *lse, const real *q, const real *kv) {
+    // The output matters only through delta, which is head_dim times smaller to send.
+    flash_delta(a->delta, dout, out, (size_t)a->rows * a->h.heads, a->h.head_dim);
+    ulysses_to_heads(&a->ulysses, a->delta, a->h.heads * sizeof(float));
+    ulysses_to_heads(&a->ulysses, dout, q_bytes(a));
+    ring_backward(&a->ring, dq, dkv, dout, lse, a->delta, q, kv);
+    ulysses_to_tokens(&a->ulysses, dq, q_bytes(a));
+    ulysses_to_tokens(&a->ulysses, dkv, kv_bytes(a));
+}
+
+double attention_bytes_sent(const Attention *a) {
+    const Split *s = a->ring.split;
+    int u = s->ulysses.size, passes = s->ring.size > 1 ? s->layout.shards - 1 : 0;
+    size_t all_to_all_row = (2 * q_bytes(a) + kv_bytes(a)) / u, ring_row = kv_bytes(a) / u;
+    return (double)(u - 1) * s->rows * all_to_all_row +
+           (double)passes * s->layout.shard_rows * ring_row;
+}

@@ -1,0 +1,30 @@
+#include "attention/layout.h"
+
+// Where in a lap of the deal a shard's chunk comes.
+static int seat(const Layout *layout, int shard, int64_t lap) {
+    return layout->snake && lap % 2 ? layout->shards - 1 - shard : shard;
+}
+
+int64_t layout_position(const Layout *layout, int shard, int row) {
+    int64_t lap = row / layout->chunk;
+    return (lap * layout->shards + seat(layout, shard, lap)) * layout->chunk + row % layout->chunk;
+}
+
+int layout_rows_before(const Layout *layout, int shard, int64_t position) {
+    int64_t chunk = layout->chunk, lap = position / (chunk * layout->shards);
+    int64_t into_chunk = position - (lap * layout->shards + seat(layout, shard, lap)) * chunk;
+    return lap * chunk + MAX(0, MIN(into_chunk, chunk));
+}
+
+void find_documents(int *starts, const int *tokens, int seq_len, int doc_token) {
+    for (int position = 0, start = 0; position < seq_len; position++) {
+        if (tokens[position] == doc_token) start = position;
+        starts[position] = start;
+    }
+}
+
+Span layout_span(const Layout *layout, const int *starts, int64_t position, int key_shard) {
+    int64_t start = position < layout->seq_len ? starts[position] : position;
+    return (Span){layout_rows_before(layout, key_shard, start),
+                  layout_rows_before(layout, key_shard, position + 1)};
+}

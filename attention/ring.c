@@ -1,0 +1,145 @@
+#include "attention/ring.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "runtime/comm.h"
+#include "runtime/ranks.h"
+#include "runtime/trace.h"
+
+// Elements in one shard of: Q or the output; K and V together; the log-sum-exp or delta.
+typedef struct {
+    size_t q, kv, lse;
+} Sizes;
+
+static Sizes shard_sizes(const Ring *ring) {
+    size_t rows = ring->split->layout.shard_rows, d = ring->h.head_dim;
+    return (Sizes){rows * ring->h.heads * d, rows * ring->h.kv_heads * 2 * d, rows * ring->h.heads};
+}
+
+// ---- The conveyor ----
+// K/V go round the ring, and so do the sums of dK/dV. Either way a rank holds a run of shards
+// (one, unless --bitwise), and each step moves the run along by one: the last shard leaves for the
+// next rank, and a new first one comes from the previous rank.
+
+typedef struct {
+    Ring *ring;
+    const void *own; // [held_shards] the run at step 0
+    void *slots;     // [held_shards + 1] one for each shard in use, and one for that in flight
+    size_t bytes;    // of a shard
+} Conveyor;
+
+// The j-th shard of the run, after `step` passes. Nothing is copied within a rank: only the index
+// moves. Arrivals fill the slots from the last one down, so `own` may be the first slots.
+static void *held(const Conveyor *c, int j, int step) {
+    const Split *split = c->ring->split;
+    int n = split->held_shards, i = j - step;
+    if (i >= 0 || split->ring.size == 1) return (char *)c->own + (i + n) % n * c->bytes;
+    return (char *)c->slots + (i % (n + 1) + n + 1) % (n + 1) * c->bytes;
+}
+
+// Starts the pass that leads from `step` to the next. A ring of one rank has nothing to move.
+static void pass(const Conveyor *c, int step) {
+    const Split *split = c->ring->split;
+    Group g = split->ring;
+    if (g.size == 1) return;
+    Exchange exchange = {.send = held(c, split->held_shards - 1, step),
+                         .to = group_rank(g, g.index + 1),
+                         .receive = held(c, 0, step + 1),
+                         .from = group_rank(g, g.index - 1),
+                         .bytes = c->bytes};
+    comm_start(&exchange, 1);
+    c->ring->bytes_sent += c->bytes;
+}
+
+// ---- Memory and the mask ----
+
+void ring_plan(Ring *ring, const Split *split, Heads h, Memory *memory) {
+    *ring = (Ring){.split = split, .h = h};
+    Sizes size = shard_sizes(ring);
+    int n = split->held_shards, steps = split->layout.shards;
+    TAKE(memory, ring->spans, steps * n, split->layout.shard_rows);
+    TAKE(memory, ring->kv_slots, split->ring.size > 1 ? n + 1 : 0, size.kv);
+    TAKE(memory, ring->out, n, size.q);
+    TAKE(memory, ring->dq, n, size.q);
+    TAKE(memory, ring->dkv_block, 2, size.q);
+    TAKE(memory, ring->dkv_sums, n + (split->ring.size > 1), size.kv);
+    ring->workspace = memory_take(memory, flash_workspace_bytes(h.head_dim));
+}
+
+// The only place where it matters which shard is which.
+void ring_set_mask(Ring *ring, const int *document_starts) {
+    const Split *split = ring->split;
+    const Layout *layout = &split->layout;
+    size_t count = (size_t)layout->shards * split->held_shards * layout->shard_rows;
+    Span *spans = host_alloc(count, sizeof *spans), *next = spans;
+    for (int step = 0; step < layout->shards; step++)
+        for (int j = 0; j < split->held_shards; j++) {
+            int shard = split->first_shard + j, key_shard = ring_key_shard(layout, shard, step);
+            for (int row = 0; row < layout->shard_rows; row++) {
+                int64_t position = layout_position(layout, shard, row);
+                *next++ = layout_span(layout, document_starts, position, key_shard);
+            }
+        }
+    device_upload(ring->spans, spans, count * sizeof *spans);
+    free(spans);
+}
+
+// What this rank's j-th shard of queries meets at a step.
+static Block block_at(const Conveyor *keys, const real *q, int j, int step) {
+    const Ring *ring = keys->ring;
+    int rows = ring->split->layout.shard_rows;
+    return (Block){.rows = rows,
+                   .h = ring->h,
+                   .q = q + j * shard_sizes(ring).q,
+                   .kv = held(keys, j, step),
+                   .spans = ring->spans + ((size_t)step * ring->split->held_shards + j) * rows,
+                   .workspace = ring->workspace};
+}
+
+// ---- The schedules ----
+
+void ring_forward(Ring *ring, real *out, float *lse, const real *q, const real *kv) {
+    int n = ring->split->held_shards, steps = ring->split->layout.shards;
+    Sizes size = shard_sizes(ring);
+    Conveyor keys = {ring, kv, ring->kv_slots, size.kv * sizeof(real)};
+
+    device_zero(ring->out, n * size.q * sizeof(float));
+    device_fill(lse, -INFINITY, n * size.lse);
+    for (int step = 0; step < steps; step++) {
+        if (step + 1 < steps) pass(&keys, step); // in flight while the kernel runs
+        trace_compute("attention");
+        for (int j = 0; j < n; j++)
+            flash_forward(ring->out + j * size.q, lse + j * size.lse, block_at(&keys, q, j, step));
+        comm_wait();
+    }
+    device_narrow(out, ring->out, n * size.q);
+}
+
+// dQ adds up in place. Every rank has a share of each shard's dK/dV, so that sum follows its keys
+// round the ring, one step behind, and one last pass brings it home.
+void ring_backward(Ring *ring, real *dq, real *dkv, const real *dout, const float *lse,
+                   const float *delta, const real *q, const real *kv) {
+    int n = ring->split->held_shards, steps = ring->split->layout.shards;
+    Sizes size = shard_sizes(ring);
+    Conveyor keys = {ring, kv, ring->kv_slots, size.kv * sizeof(real)};
+    Conveyor sums = {ring, ring->dkv_sums, ring->dkv_sums, size.kv * sizeof(float)};
+
+    device_zero(ring->dq, n * size.q * sizeof(float));
+    device_zero(ring->dkv_sums, n * sums.bytes);
+    for (int step = 0; step < steps; step++) {
+        if (step + 1 < steps) pass(&keys, step);
+        for (int j = n - 1; j >= 0; j--) {
+            trace_compute("attention backward");
+            flash_backward(ring->dq + j * size.q, ring->dkv_block, dout + j * size.q,
+                           lse + j * size.lse, delta + j * size.lse, block_at(&keys, q, j, step));
+            if (j == 0) comm_wait(); // the first of the run is the one that comes over the wire
+            flash_fold(held(&sums, j, step), ring->dkv_block, ring->split->layout.shard_rows,
+                       ring->h);
+        }
+        pass(&sums, step);
+    }
+    device_narrow(dq, ring->dq, n * size.q);
+    comm_wait();
+    for (int j = 0; j < n; j++) device_narrow(dkv + j * size.kv, held(&sums, j, steps), size.kv);
+}

@@ -1,0 +1,92 @@
+#include "attention/split.h"
+
+#include <stdio.h>
+
+#include "runtime/ranks.h"
+
+enum {
+    ROW_MULTIPLE = 8,     // 16 bytes of bf16, which cuBLAS needs for full speed
+    DOCUMENT_CHUNK = 128, // one tile of queries: fine enough to share out every document evenly
+};
+
+// "1, 2, 3, 6". The text lasts until the next call.
+static const char *divisors(int n) {
+    static char text[2048];
+    size_t length = 0;
+    for (int d = 1; d <= n && length + 16 < sizeof text; d++)
+        if (n % d == 0) length += sprintf(text + length, d == 1 ? "%d" : ", %d", d);
+    return text;
+}
+
+static int ulysses_degree(const SplitRequest *request, int kv_heads, int degree) {
+    int most = gcd(degree, kv_heads);
+    if (request->method == ATTENTION_RING) return 1;
+    if (request->method == ATTENTION_ULYSSES && most != degree)
+        refuse("--attention ulysses needs the CP degree (%d) to divide the KV heads (%d); use "
+               "--attention hybrid --ulysses-degree %d",
+               degree, kv_heads, most);
+    if (request->ulysses_degree && most % request->ulysses_degree)
+        refuse("--ulysses-degree %d must divide both the CP degree (%d) and the KV heads (%d); "
+               "these work: %s",
+               request->ulysses_degree, degree, kv_heads, divisors(most));
+    return request->ulysses_degree ? request->ulysses_degree : most;
+}
+
+static Layout deal(const SplitRequest *request, int shards, int slices_per_shard) {
+    Layout layout = {.seq_len = request->seq_len, .shards = shards, .chunk = 1};
+    if (request->layout == LAYOUT_CONTIGUOUS) layout.chunk = ceil_div(layout.seq_len, shards);
+    if (request->layout == LAYOUT_ZIGZAG) {
+        layout.snake = true;
+        layout.chunk = ceil_div(layout.seq_len, 2 * shards);
+        if (request->doc_token != NO_DOCUMENTS) layout.chunk = MIN(layout.chunk, DOCUMENT_CHUNK);
+        if (request->chunk) layout.chunk = request->chunk;
+    }
+    // The last lap of the deal starts at one end or the other, so one of these is the fullest.
+    int rows = MAX(layout_rows_before(&layout, 0, layout.seq_len),
+                   layout_rows_before(&layout, shards - 1, layout.seq_len));
+    layout.shard_rows = round_up(rows, ROW_MULTIPLE * slices_per_shard);
+    return layout;
+}
+
+// The ranks that differ from `rank` only along the axis of the grid that has this size and stride.
+static Group axis(int rank, int size, int stride) {
+    int index = rank / stride % size;
+    return (Group){.size = size, .index = index, .first = rank - index * stride, .stride = stride};
+}
+
+Split split_make(const SplitRequest *request, int kv_heads, int ranks, int rank) {
+    if (ranks % request->dp)
+        refuse("--dp %d does not divide the rank count (%d); these do: %s", request->dp, ranks,
+               divisors(ranks));
+    int degree = ranks / request->dp;
+    if (request->bitwise % degree)
+        refuse("the CP degree (%d) does not divide --bitwise %d; these degrees work: %s", degree,
+               request->bitwise, divisors(request->bitwise));
+    int ulysses = ulysses_degree(request, kv_heads, degree), ring = degree / ulysses;
+
+    // With --bitwise, the shards and slices do not depend on the ranks at all.
+    int shards = request->bitwise ? request->bitwise : ring;
+    int slices_per_shard = request->bitwise ? 1 : ulysses;
+
+    Split s = {.layout = deal(request, shards, slices_per_shard),
+               .dp = axis(rank, request->dp, degree),
+               .ring = axis(rank, ring, ulysses),
+               .ulysses = axis(rank, ulysses, 1),
+               .doc_token = request->doc_token,
+               .bitwise = request->bitwise,
+               .slices = shards * slices_per_shard / degree,
+               .held_shards = shards / ring};
+    if ((int64_t)s.held_shards * s.layout.shard_rows > INT32_MAX / 4)
+        refuse("--chunk %d pads %d shards to %d rows each; use a smaller --chunk", s.layout.chunk,
+               shards, s.layout.shard_rows);
+    s.slice_rows = s.layout.shard_rows / slices_per_shard;
+    s.rows = s.slices * s.slice_rows;
+    s.first_shard = s.ring.index * s.held_shards;
+    return s;
+}
+
+int64_t split_position(const Split *split, int row) {
+    int held_row = split->ulysses.index * split->rows + row, shard_rows = split->layout.shard_rows;
+    return layout_position(&split->layout, split->first_shard + held_row / shard_rows,
+                           held_row % shard_rows);
+}

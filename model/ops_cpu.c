@@ -1,0 +1,166 @@
+#include "model/ops.h"
+
+#include <math.h>
+#include <omp.h>
+
+#include "runtime/cpu.h"
+
+void embed_forward(real *x, const int *tokens, const real *table, int rows, int dim) {
+#pragma omp parallel for
+    for (int row = 0; row < rows; row++)
+        memcpy(x + (size_t)row * dim, table + (size_t)tokens[row] * dim, dim * sizeof *x);
+}
+
+// Each token belongs to one thread, which adds its rows in order.
+void embed_backward(float *dtable, const real *dx, const int *tokens, int rows, int dim) {
+#pragma omp parallel
+    for (int row = 0, me = omp_get_thread_num(), all = omp_get_num_threads(); row < rows; row++) {
+        if (tokens[row] % all != me) continue;
+        float *sum = dtable + (size_t)tokens[row] * dim;
+        for (int i = 0; i < dim; i++) sum[i] += dx[(size_t)row * dim + i];
+    }
+}
+
+static float inverse_rms(const float *x, int dim, float eps) {
+    Vec squares = {0};
+    for (int i = 0; i < dim; i += LANES) {
+        Vec v = load(x + i, dim - i, 0);
+        squares += v * v;
+    }
+    return 1 / sqrtf(vec_sum(squares) / dim + eps);
+}
+
+void norm_forward(real *y, real *x, const real *skip, const float *weight, int rows, int dim,
+                  float eps) {
+#pragma omp parallel for
+    for (int row = 0; row < rows; row++) {
+        size_t at = (size_t)row * dim;
+        if (skip)
+            for (int i = 0; i < dim; i++) x[at + i] += skip[at + i];
+        float r = inverse_rms(x + at, dim, eps);
+        for (int i = 0; i < dim; i++) y[at + i] = x[at + i] * r * weight[i];
+    }
+}
+
+// With r = 1/rms(x) and g = dy weight:  dx = r (g - x r^2 mean(g x)),  dweight = sum of dy x r.
+static void norm_backward_row(float *restrict dx, float *restrict dweight, const float *dy,
+                              const float *x, const float *weight, int dim, float eps) {
+    Vec dot = {0};
+    for (int i = 0; i < dim; i += LANES)
+        dot += load(dy + i, dim - i, 0) * load(weight + i, dim - i, 0) * load(x + i, dim - i, 0);
+    float r = inverse_rms(x, dim, eps), along_x = r * r * vec_sum(dot) / dim;
+    for (int i = 0; i < dim; i++) {
+        dx[i] += r * (dy[i] * weight[i] - x[i] * along_x);
+        dweight[i] += dy[i] * x[i] * r;
+    }
+}
+
+void norm_backward(real *dx, float *dweight, float *partials, const real *dy, const real *x,
+                   const float *weight, int rows, int dim, float eps) {
+    int run = MAX(32, ceil_div(rows, NORM_PARTIALS)), runs = ceil_div(rows, run);
+#pragma omp parallel for
+    for (int p = 0; p < runs; p++) {
+        float *partial = memset(partials + (size_t)p * dim, 0, dim * sizeof *partial);
+        for (int row = p * run; row < MIN(rows, (p + 1) * run); row++) {
+            size_t at = (size_t)row * dim;
+            norm_backward_row(dx + at, partial, dy + at, x + at, weight, dim, eps);
+        }
+    }
+    for (int p = 0; p < runs; p++)
+        for (int i = 0; i < dim; i++) dweight[i] += partials[(size_t)p * dim + i];
+}
+
+// Turns each pair (i, i + half) of a head by its angle, or back if sign is -1.
+static void rotate(float *restrict to, const float *from, const float *rotation, int half,
+                   float sign) {
+    for (int i = 0; i < half; i++) {
+        float cosine = rotation[i], sine = sign * rotation[half + i];
+        to[i] = from[i] * cosine - from[half + i] * sine;
+        to[half + i] = from[half + i] * cosine + from[i] * sine;
+    }
+}
+
+void rope_forward(real *q, real *kv, const real *qkv, const float *rotation, int rows, Heads h) {
+    size_t d = h.head_dim;
+#pragma omp parallel for
+    for (size_t row = 0; row < (size_t)rows; row++) {
+        const float *from = qkv + row * (h.heads + 2 * h.kv_heads) * d, *turn = rotation + row * d;
+        for (int i = 0; i < h.heads; i++)
+            rotate(q + (row * h.heads + i) * d, from + i * d, turn, d / 2, 1);
+        for (int i = 0; i < h.kv_heads; i++) {
+            float *key = kv + (row * h.kv_heads + i) * 2 * d;
+            rotate(key, from + (h.heads + i) * d, turn, d / 2, 1);
+            memcpy(key + d, from + (h.heads + h.kv_heads + i) * d, d * sizeof *key);
+        }
+    }
+}
+
+void rope_backward(real *dqkv, const real *dq, const real *dkv, const float *rotation, int rows,
+                   Heads h) {
+    size_t d = h.head_dim;
+#pragma omp parallel for
+    for (size_t row = 0; row < (size_t)rows; row++) {
+        float *to = dqkv + row * (h.heads + 2 * h.kv_heads) * d;
+        const float *turn = rotation + row * d;
+        for (int i = 0; i < h.heads; i++)
+            rotate(to + i * d, dq + (row * h.heads + i) * d, turn, d / 2, -1);
+        for (int i = 0; i < h.kv_heads; i++) {
+            const float *dkey = dkv + (row * h.kv_heads + i) * 2 * d;
+            rotate(to + (h.heads + i) * d, dkey, turn, d / 2, -1);
+            memcpy(to + (h.heads + h.kv_heads + i) * d, dkey + d, d * sizeof *dkey);
+        }
+    }
+}
+
+static Vec sigmoid(Vec x) { return 1 / (1 + vec_exp2(vec_max(splat(-80), x) * -LOG2_E)); }
+
+void swiglu_forward(real *hidden, const real *gate_up, int rows, int ffn) {
+#pragma omp parallel for
+    for (size_t row = 0; row < (size_t)rows; row++)
+        for (int i = 0; i < ffn; i += LANES) {
+            const float *from = gate_up + 2 * row * ffn + i;
+            Vec gate = load(from, ffn - i, 0), up = load(from + ffn, ffn - i, 0);
+            store(hidden + row * ffn + i, gate * sigmoid(gate) * up, ffn - i);
+        }
+}
+
+void swiglu_backward(real *dgate_up, const real *dhidden, const real *gate_up, int rows, int ffn) {
+#pragma omp parallel for
+    for (size_t row = 0; row < (size_t)rows; row++)
+        for (int i = 0; i < ffn; i += LANES) {
+            size_t at = 2 * row * ffn + i;
+            Vec gate = load(gate_up + at, ffn - i, 0), up = load(gate_up + at + ffn, ffn - i, 0);
+            Vec dy = load(dhidden + row * ffn + i, ffn - i, 0), s = sigmoid(gate);
+            store(dgate_up + at, dy * up * s * (1 + gate * (1 - s)), ffn - i);
+            store(dgate_up + at + ffn, dy * gate * s, ffn - i);
+        }
+}
+
+// Returns the loss, and leaves scale * (softmax - one-hot) in x.
+static float cross_entropy_row(float *x, int target, int vocab, float scale) {
+    Vec tops = splat(-INFINITY);
+    for (int i = 0; i < vocab; i += LANES) tops = vec_max(tops, load(x + i, vocab - i, -INFINITY));
+    float top = tops[0], chosen = x[target];
+    for (int i = 1; i < LANES; i++) top = MAX(top, tops[i]);
+    Vec sums = {0};
+    for (int i = 0; i < vocab; i += LANES) {
+        Vec e = vec_exp2((load(x + i, vocab - i, -INFINITY) - top) * LOG2_E);
+        store(x + i, e, vocab - i);
+        sums += e;
+    }
+    float sum = vec_sum(sums), factor = scale / sum;
+    for (int i = 0; i < vocab; i++) x[i] *= factor;
+    x[target] -= scale;
+    return logf(sum) + (top - chosen);
+}
+
+void cross_entropy(float *losses, real *logits, const int *targets, int rows, int vocab,
+                   int padded_vocab, float scale) {
+#pragma omp parallel for
+    for (int row = 0; row < rows; row++) {
+        float *x = logits + (size_t)row * padded_vocab;
+        int live = targets[row] == NO_TARGET ? 0 : vocab;
+        losses[row] = live ? cross_entropy_row(x, targets[row], vocab, scale) : 0;
+        memset(x + live, 0, (padded_vocab - live) * sizeof *x);
+    }
+}

@@ -1,0 +1,42 @@
+#include "model/optimizer.h"
+
+#include <math.h>
+
+#include "model/update.h"
+#include "runtime/trace.h"
+
+static const double BETA1 = 0.9, BETA2 = 0.95, EPSILON = 1e-8;
+
+// A linear warm-up, then half a cosine down to min_lr.
+double schedule_lr(const Schedule *s, int step) {
+    if (step <= s->warmup) return s->lr * step / s->warmup;
+    double progress = (double)(step - s->warmup) / (s->steps - s->warmup);
+    return s->min_lr + (s->lr - s->min_lr) * (1 + cos(M_PI * progress)) / 2;
+}
+
+void optimizer_plan(Optimizer *o, const Params *params, Memory *memory) {
+    TAKE(memory, o->mean, params->count, 1);
+    TAKE(memory, o->variance, params->count, 1);
+    if (!memory->allocate) return;
+    device_zero(o->mean, params->count * sizeof(float));
+    device_zero(o->variance, params->count * sizeof(float));
+}
+
+void optimizer_step(Optimizer *o, Params *p, const float *grads, float grad_norm,
+                    const Schedule *schedule, int step) {
+    trace_compute("optimizer");
+    double lr = schedule_lr(schedule, step), clip = schedule->grad_clip;
+    AdamStep adam = {.grad_scale = clip > 0 ? fmin(1, clip / (grad_norm + 1e-6)) : 1,
+                     .beta1 = BETA1,
+                     .beta2 = BETA2,
+                     .eps = EPSILON,
+                     .step_size = lr / (1 - pow(BETA1, step)),
+                     .correction = 1 / sqrt(1 - pow(BETA2, step))};
+    for (int i = 0; i < p->tensor_count; i++) {
+        const Tensor *t = &p->tensors[i];
+        size_t at = t->offset;
+        adam.keep = t->is_norm ? 1 : 1 - lr * schedule->weight_decay;
+        adamw(p->master + at, p->working + at, o->mean + at, o->variance + at, grads + at,
+              (size_t)t->rows * t->cols, adam);
+    }
+}

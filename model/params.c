@@ -1,0 +1,104 @@
+#include "model/params.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "runtime/ranks.h"
+
+enum { VOCAB_MULTIPLE = 64, TENSORS_PER_LAYER = 9 };
+
+// Appends a tensor. rows == 0 makes it a norm's weight, and layer < 0 puts it outside the layers.
+static Weight append(Params *p, int layer, const char *name, int rows, int cols) {
+    Tensor *t = &p->tensors[p->tensor_count++];
+    *t = (Tensor){.offset = p->count, .rows = MAX(rows, 1), .cols = cols, .is_norm = rows == 0};
+    if (layer < 0)
+        snprintf(t->name, sizeof t->name, "%s.weight", name);
+    else
+        snprintf(t->name, sizeof t->name, "model.layers.%d.%s.weight", layer, name);
+    p->count += (size_t)t->rows * cols;
+    return (Weight){t->offset, t->rows, cols};
+}
+
+static Weight append_vocab(Params *p, const char *name, const Config *c) {
+    Weight w = append(p, -1, name, c->vocab, c->dim);
+    w.out = round_up(c->vocab, VOCAB_MULTIPLE);
+    p->count = w.offset + (size_t)w.out * w.in;
+    return w;
+}
+
+Params params_describe(const Config *c) {
+    Params p = {.layers = host_alloc(c->layers, sizeof *p.layers),
+                .tensors = host_alloc(c->layers * TENSORS_PER_LAYER + 3, sizeof *p.tensors)};
+    int q_width = c->heads * c->head_dim, kv_width = c->kv_heads * c->head_dim;
+    p.embedding = append_vocab(&p, "model.embed_tokens", c);
+    for (int l = 0; l < c->layers; l++) {
+        LayerWeights *w = &p.layers[l];
+        w->attention_norm = append(&p, l, "input_layernorm", 0, c->dim);
+        w->qkv = append(&p, l, "self_attn.q_proj", q_width, c->dim);
+        w->qkv.out += append(&p, l, "self_attn.k_proj", kv_width, c->dim).out;
+        w->qkv.out += append(&p, l, "self_attn.v_proj", kv_width, c->dim).out;
+        w->output = append(&p, l, "self_attn.o_proj", c->dim, q_width);
+        w->ffn_norm = append(&p, l, "post_attention_layernorm", 0, c->dim);
+        w->gate_up = append(&p, l, "mlp.gate_proj", c->ffn, c->dim);
+        w->gate_up.out += append(&p, l, "mlp.up_proj", c->ffn, c->dim).out;
+        w->down = append(&p, l, "mlp.down_proj", c->dim, c->ffn);
+    }
+    p.final_norm = append(&p, -1, "model.norm", 0, c->dim);
+    p.head = c->tied ? p.embedding : append_vocab(&p, "lm_head", c);
+    return p;
+}
+
+void params_free(Params *params) {
+    free(params->layers);
+    free(params->tensors);
+}
+
+size_t params_unpadded_count(const Params *params) {
+    size_t count = 0;
+    for (int i = 0; i < params->tensor_count; i++)
+        count += (size_t)params->tensors[i].rows * params->tensors[i].cols;
+    return count;
+}
+
+static const bool needs_working_copy = sizeof(real) < 4;
+
+void params_plan(Params *p, Memory *memory) {
+    TAKE(memory, p->master, p->count, 1);
+    p->working = (real *)p->master;
+    if (needs_working_copy) TAKE(memory, p->working, p->count, 1);
+    if (!memory->allocate) return;
+    device_zero(p->master, p->count * sizeof(float));
+    params_refresh(p);
+}
+
+void params_refresh(Params *p) {
+    if (needs_working_copy) device_narrow(p->working, p->master, p->count);
+}
+
+// Close to a standard normal: the sum of four uniform integers. Unlike log and cos, that gives the
+// same bits with every C library, so each rank can draw its own copy of the weights.
+static float bell_curve(uint64_t bits) {
+    int sum = 0;
+    for (int i = 0; i < 4; i++) sum += bits >> 16 * i & 0xffff;
+    return (sum - 2 * 0xffff) * (sqrtf(3) / 0x10000);
+}
+
+// As transformers does it: norms start at one, and matrices with a deviation of 0.02.
+void params_randomize(Params *p, uint64_t seed) {
+    enum { PIECE = 1 << 18 };
+    float *piece = host_alloc(PIECE, sizeof *piece);
+    for (int i = 0; i < p->tensor_count; i++) {
+        const Tensor *t = &p->tensors[i];
+        uint64_t key = random_bits(seed, i);
+        size_t count = (size_t)t->rows * t->cols;
+        for (size_t at = 0; at < count; at += PIECE) {
+            size_t n = MIN(count - at, PIECE);
+            for (size_t j = 0; j < n; j++)
+                piece[j] = t->is_norm ? 1 : 0.02f * bell_curve(random_bits(key, at + j));
+            device_upload(p->master + t->offset + at, piece, n * sizeof *piece);
+        }
+    }
+    free(piece);
+    params_refresh(p);
+}

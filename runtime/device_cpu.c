@@ -1,0 +1,106 @@
+#include "runtime/device.h"
+
+#include <cblas.h>
+#include <omp.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "runtime/ranks.h"
+
+const Backend backend = {
+    .name = BACKEND_NAME, .precision = "fp32", .width_multiple = 1, .logit_elements = 1 << 25};
+
+// The number after `key` at the start of a line of a file, or `otherwise`.
+static double read_number(const char *path, const char *key, double otherwise) {
+    FILE *file = fopen(path, "r");
+    if (!file) return otherwise;
+    char line[256];
+    double value = otherwise;
+    while (fgets(line, sizeof line, file))
+        if (!strncmp(line, key, strlen(key)) && sscanf(line + strlen(key), "%lf", &value)) break;
+    fclose(file);
+    return value;
+}
+
+// A container's limits may be tighter than the host's.
+static size_t free_memory(void) {
+    double host = 1024 * read_number("/proc/meminfo", "MemAvailable:", 1e12);
+    double container = read_number("/sys/fs/cgroup/memory.max", "", 1e15) -
+                       read_number("/sys/fs/cgroup/memory.stat", "anon ", 0);
+    return MAX(0, MIN(host, container));
+}
+
+// Each core counts for the ranks of this host that may run on it, in equal parts.
+static int fair_share_of_cores(void) {
+    struct Seat {
+        char host[sizeof world.host];
+        cpu_set_t cores;
+    } mine = {0};
+    memcpy(mine.host, world.host, sizeof mine.host);
+    sched_getaffinity(0, sizeof mine.cores, &mine.cores);
+    struct Seat *all = ranks_gather(&mine, sizeof mine);
+    double share = 1e-6;
+    for (int core = 0; core < CPU_SETSIZE; core++) {
+        if (!CPU_ISSET(core, &mine.cores)) continue;
+        int users = 0;
+        for (int rank = 0; rank < world.size; rank++)
+            users += CPU_ISSET(core, &all[rank].cores) && !strcmp(all[rank].host, mine.host);
+        share += 1.0 / users;
+    }
+    free(all);
+    double quota = read_number("/sys/fs/cgroup/cpu.max", "", 1e15) / 100000; // the usual period
+    return MAX(1, (int)MIN(share, quota / world.host_size));
+}
+
+Device device_open(int threads) {
+    int share = fair_share_of_cores();
+    if (!threads) threads = share;
+    openblas_set_num_threads(1); // its bits depend on its thread count; matmul_cpu.c threads itself
+    omp_set_dynamic(false);
+    omp_set_num_threads(threads);
+    Device device = {.free_bytes = free_memory(), .sharers = world.host_size};
+    snprintf(device.name, sizeof device.name, "CPU (OpenBLAS %s), %d thread%s per rank",
+             openblas_get_corename(), threads, threads == 1 ? "" : "s");
+    return device;
+}
+
+void *device_alloc(size_t bytes) {
+    enum { HUGE_PAGE = 2 << 20 };
+    void *memory;
+    if (posix_memalign(&memory, bytes < HUGE_PAGE ? 64 : HUGE_PAGE, bytes))
+        crash("out of memory: cannot allocate %zu bytes", bytes);
+    // Rows of one head lie far apart, which small pages make slow. This is only a hint.
+    if (bytes >= HUGE_PAGE) madvise(memory, bytes, MADV_HUGEPAGE);
+    return memory;
+}
+
+void device_free(void *memory) { free(memory); }
+void device_upload(void *to, const void *host, size_t bytes) { memcpy(to, host, bytes); }
+void device_download(void *host, const void *from, size_t bytes) { memcpy(host, from, bytes); }
+
+enum { PIECE = 1 << 18 }; // what one thread takes at a time
+
+void device_zero(void *memory, size_t bytes) {
+#pragma omp parallel for if (bytes > PIECE)
+    for (size_t at = 0; at < bytes; at += PIECE)
+        memset((char *)memory + at, 0, MIN(bytes - at, PIECE));
+}
+
+void device_fill(float *x, float value, size_t count) {
+    for (size_t i = 0; i < count; i++) x[i] = value;
+}
+
+void device_narrow(real *to, const float *from, size_t count) {
+#pragma omp parallel for if (count > PIECE)
+    for (size_t i = 0; i < count; i++) to[i] = from[i];
+}
+
+Stamp device_stamp(Lane lane) {
+    (void)lane; // both run on the host's clock
+    return (Stamp){.seconds = seconds_now()};
+}
+
+double device_seconds_between(Stamp from, Stamp to) { return to.seconds - from.seconds; }
