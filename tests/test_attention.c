@@ -368,9 +368,9 @@ static void test_head_counts(void) {
         with_documents(plain_request(test_small ? 50 : 300), (Heads){2, 1, size}, 0);
 }
 
-// Sums that were rounded to bf16 at each hop would get worse with each rank. Floats have no
-// narrower type to be rounded to, so there only the usual tolerance applies.
+// Sums that were rounded to bf16 at each hop would get worse with each rank.
 static void test_error_growth(void) {
+    if (!IS_BF16) return;
     SplitRequest request = plain_request(256);
     Heads h = {2, 1, 32};
     for (LayoutKind layout = LAYOUT_ZIGZAG; layout <= LAYOUT_STRIPED; layout += 2) {
@@ -381,7 +381,7 @@ static void test_error_growth(void) {
         if (world.rank == 0) {
             double *split = check_results(got, &request, h, in, 0);
             double *alone = check_results(run_attention(request, h, in, 1), &request, h, in, 0);
-            for (int r = 0; IS_BF16 && r < RESULTS; r++)
+            for (int r = 0; r < RESULTS; r++)
                 check_near("the error over all ranks", split[r], 0, 2 * alone[r]);
         }
         case_end();

@@ -22,7 +22,7 @@ typedef struct {
     double largest_score;
 } AttentionSolution;
 
-AttentionSolution reference_attention(AttentionProblem problem);
+AttentionSolution reference_attention(AttentionProblem a);
 
 // [length][length]: a token sees itself and those before it, back to the nearest doc_token.
 bool *reference_mask(const int *tokens, int length, int doc_token);
