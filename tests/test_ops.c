@@ -229,6 +229,10 @@ static void swiglu_case(int rows, int ffn, double deviation) {
         sum_add(&want_d[u], dhidden[i] * gate * sigmoid);
         sum_add(&want_d[g], dhidden[i] * up * sigmoid);
         sum_add(&want_d[g], dhidden[i] * up * gate * sigmoid * (1 - sigmoid));
+        // A sigmoid near the bottom of float's range is negligible, whatever multiplies it.
+        double squares = pow(NEGLIGIBLE / FLOAT_ERROR * gate * up, 2);
+        want_hidden[i].squares += squares;
+        want_d[g].squares += squares * dhidden[i] * dhidden[i];
     }
 
     real *device_gate_up = upload_reals(gate_up, 2 * count);

@@ -8,8 +8,6 @@
 
 #include "runtime/comm.h"
 
-#define NEGLIGIBLE 1e-30 // kernels may flush what is near the bottom of float's range
-
 typedef struct {
     int64_t checks, failures;
     double used; // the largest error, as a share of what was allowed

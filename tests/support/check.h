@@ -50,6 +50,7 @@ double round_to_real(double x);
 // Adding n terms of either sign in float is off by about sqrt(n) / 3 roundings of their root sum of
 // squares. This is six times that for 16,000 terms, and also covers an approximate exp or rsqrt.
 #define FLOAT_ERROR (256 * FLOAT_ROUNDING)
+#define NEGLIGIBLE 1e-30 // kernels may flush what is near the bottom of float's range
 
 // An exact result with the size of the terms behind it, which is what errors are proportional to
 // where terms cancel.
