@@ -151,7 +151,7 @@ BAD = {
     "a.parquet": (b"PAR1\x15\x04\x15\x80PAR1", "Parquet"),
     "pytorch_model.bin": (b"PK\3\4" + bytes(60), "zip"),
     "pointer.bin": (b"version https://git-lfs.github.com/spec/v1\nsize 12\n", "git lfs pull"),
-    "picture.png": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary file of no known kind (byte 8 is NUL)"),
+    "picture.png": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "no known kind (byte 8 is NUL)"),
     "a.jsonl": (b'{"text": "a"}', "data/prepare.py"),
     "lines.json": (b'{"text": "a"}\r\n{"text": "b"}\r\n', "JSON Lines"),
     "lines-with-bom.json": (b'\xef\xbb\xbf{"text": "a"}\n{"text": "b"}\n', "JSON Lines"),
