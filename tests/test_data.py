@@ -205,12 +205,10 @@ def test_windows_cross_file_boundaries(tmp_path):
 
 
 def test_more_files_than_a_process_can_map(tmp_path):
-    sources = [put(tmp_path / f"{k}.bin", shard([k, k + 7])) for k in range(7)]
-    (tmp_path / "many").mkdir()
-    for number in range(70000):  # Linux allows 65,530 mappings
-        os.link(sources[number % 7], f"{tmp_path}/many/{number:05}.bin")
-    stream = read(tmp_path / "many", seq_len=139999)
-    assert stream["read"] == [[t for n in range(70000) for t in (n % 7, n % 7 + 7)]]
+    for k in range(260):  # 260 links to 260 files; Linux allows 65,530 mappings
+        put(tmp_path / f"files/{k:03}.bin", shard([k]))
+        (tmp_path / f"link{k:03}").symlink_to("files")
+    assert read(tmp_path / "link*", seq_len=260 * 260 - 1)["read"] == [list(range(260)) * 260]
 
 
 @pytest.mark.parametrize(
