@@ -125,6 +125,7 @@ static void on_trap(int, siginfo_t *info, void *) {
                                                   : "the host touched device memory";
         fault("%s: byte %td of %zu", what, (char *)info->si_addr - a->data, a->bytes);
     }
+    if (in_kernel() && info->si_code == SI_KERNEL) fault("a misaligned access or a wild pointer");
     if (in_kernel()) fault("an access out of bounds, at %p", info->si_addr);
     sigaction(SIGSEGV, &earlier_handler, nullptr); // which gets the trap when it repeats
 }

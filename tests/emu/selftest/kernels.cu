@@ -15,7 +15,8 @@ __global__ static void copy_floats(float *to, const float *from) {
 }
 
 __global__ static void copy_vector(float *to, const float *from) {
-    *(float4 *)to = *(const float4 *)from;
+    const float4 &vector = *(const float4 *)from;
+    *(float4 *)to = vector;
 }
 
 CASE(memory) {
