@@ -66,7 +66,7 @@ void describe_thread(char *text, size_t size); // which thread of which kernel i
 void shared_begin_block(size_t bytes);
 void shared_end_block();
 void shared_end_round(); // each lane of one warp has run to its next meeting
-void check_shared_range(const void *memory, int bytes, Site site);
+void check_shared_range(const void *address, int bytes, Site site);
 // One pass through the 32 banks, which serves 128 / bytes lanes. A lane with NULL sits it out.
 void count_bank_conflicts(const void *const *addresses, int bytes, Site site);
 

@@ -244,7 +244,8 @@ static void start_idle_thread() {
 
 // Read once, so NCCL_HOSTID must be set before NCCL starts.
 static const std::string &host_id() {
-    static const std::string id = getenv("NCCL_HOSTID") ? getenv("NCCL_HOSTID") : "this host";
+    const char *given = getenv("NCCL_HOSTID");
+    static const std::string id = given ? given : "this host";
     return id;
 }
 
