@@ -71,6 +71,17 @@ static bool step(CUstream_st &stream) {
     return true;
 }
 
+// Other streams stand still meanwhile, so that a seed gives one schedule, but not for ever: a
+// program may watch for a stuck transfer from another stream.
+static void finish_next_work(CUstream_st &stream) {
+    for (double began = emu::now(); !step(stream);) {
+        double waited = emu::now() - began;
+        waited < 1e-3 ? sched_yield() : usleep(100);
+        for (CUstream_st &other : streams)
+            if (waited > 0.5 && &other != &stream && is_ready(other)) step(other);
+    }
+}
+
 // A transfer that the host does not wait for is left alone, since its peers may not have asked for
 // it yet. Waiting on any other holds nobody up, because all transfers are on one stream.
 static void run_until(const Clock &goal) {
@@ -88,7 +99,7 @@ static void run_until(const Clock &goal) {
                 (!next || favour[s.index] > favour[next->index]))
                 next = &s;
         if (!next) emu::fault("no stream can go on");
-        for (int polls = 0; !step(*next); polls++) polls < 100 ? sched_yield() : usleep(100);
+        finish_next_work(*next);
     }
 }
 
