@@ -61,8 +61,8 @@ static inline Vec vec_exp2(Vec x) {
     typedef unsigned Bits __attribute__((vector_size(4 * LANES)));
     Vec whole = (Vec)((Bits)shifted << 23);
     // A minimax polynomial for 2^f on [-1/2, 1/2].
-    Vec p = f * 1.3264727e-3f + 9.6715126e-3f;
-    return whole * ((((p * f + 5.5507337e-2f) * f + 2.4022242e-1f) * f + 6.9314698e-1f) * f + 1);
+    Vec p = f * 1.3264736e-3f + 9.6715158e-3f;
+    return whole * ((((p * f + 5.5507338e-2f) * f + 2.4022242e-1f) * f + 6.9314698e-1f) * f + 1);
 }
 
 // MPI moves data only inside its own calls, so long kernels call this between their tiles.

@@ -1,16 +1,11 @@
 // The command line.
 #pragma once
-#include <jansson.h>
-
 #include "attention/split.h"
 #include "model/config.h"
 #include "model/optimizer.h"
+#include "runtime/flags.h"
 
-// Files, folders or globs, as given. The shell may have expanded one glob into many.
-typedef struct {
-    char **paths;
-    int count;
-} Paths;
+enum { MAX_RANKS = 1 << 14 };
 
 typedef struct {
     SplitRequest split;
@@ -32,6 +27,8 @@ typedef struct {
     const char *out, *trace;          // or NULL
     int save_every, keep, stop_after; // 0 where not given, but for keep
     bool resume;
+
+    uint64_t given; // which flags were on the command line
 } Options;
 
 // Refuses bad flags. Answers --help and --version, and exits.

@@ -19,7 +19,8 @@ static bool started;
 static MPI_Comm claims; // carries only the claims of crash()
 static pthread_t watcher;
 static atomic_bool stop_requested, terminated, ending;
-static void (*_Atomic watch_check)(void);
+static pthread_mutex_t watch_lock = PTHREAD_MUTEX_INITIALIZER;
+static void (*watch_check)(void);
 
 // Declares `line` and formats the enclosing function's arguments into it.
 #define FORMAT_LINE(line, format)                                                                  \
@@ -52,7 +53,13 @@ void say(const char *format, ...) {
 
 static void on_signal(int number) { *(number == SIGUSR1 ? &stop_requested : &terminated) = true; }
 bool ranks_stop_requested(void) { return stop_requested; }
-void ranks_watch(void (*check)(void)) { watch_check = check; }
+
+// The lock means that the old check is not running once this returns.
+void ranks_watch(void (*check)(void)) {
+    pthread_mutex_lock(&watch_lock);
+    watch_check = check;
+    pthread_mutex_unlock(&watch_lock);
+}
 
 static bool claimed_by(int rank) {
     int arrived;
@@ -66,7 +73,9 @@ static void *watch(void *unused) {
         usleep(10000);
         if (tick % 5 || claimed_by(MPI_ANY_SOURCE)) continue;
         if (terminated) crash("ended by SIGTERM: another rank died, or the job was cancelled");
+        pthread_mutex_lock(&watch_lock);
         if (watch_check) watch_check();
+        pthread_mutex_unlock(&watch_lock);
     }
     return unused;
 }

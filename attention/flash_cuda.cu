@@ -1,0 +1,291 @@
+// Flash attention on the tensor cores. In each kernel a block owns a tile of one head's rows and
+// streams the other side past it, so no two blocks write to one place and there are no atomics.
+// A warp owns M of those rows, and the tiles that stream past have N.
+#include "attention/tile.cuh"
+
+extern "C" {
+#include "attention/flash.h"
+}
+
+size_t flash_workspace_bytes(int) { return 0; }
+
+// A block's head, and that head's view of each array.
+template <int D>
+struct Task {
+    const Block &b;
+    int head = blockIdx.x % b.h.heads, kv_head = head / (b.h.heads / b.h.kv_heads);
+    int tile = blockIdx.x / b.h.heads, tiles = gridDim.x / b.h.heads;
+
+    template <typename T>
+    DEVICE HeadRows<T> of(T *array, int width) const {
+        return {array + head * width, b.h.heads * width, b.rows};
+    }
+    DEVICE HeadRows<const bf16> k() const {
+        return {b.kv + kv_head * 2 * D, b.h.kv_heads * 2 * D, b.rows};
+    }
+    DEVICE HeadRows<const bf16> v() const { return {k().first + D, k().step, b.rows}; }
+
+    DEVICE Span span(int query) const { return b.spans[min(query, b.rows - 1)]; }
+    DEVICE bool sees(int query, int key) const {
+        return span(query).lo <= key && key < span(query).hi;
+    }
+    // The keys that any of `count` queries sees, and those that all of them see.
+    DEVICE Span any(int first, int count) const {
+        return {span(first).lo, span(first + count - 1).hi};
+    }
+    DEVICE Span all(int first, int count) const {
+        return {span(first + count - 1).lo, span(first).hi};
+    }
+};
+
+static DEVICE bool covers(Span span, int key, int count) {
+    return span.lo <= key && key + count <= span.hi;
+}
+
+// ---- Forward ----
+
+template <int D, int M, int N>
+struct ForwardTiles {
+    SharedTile<WARPS * M, D> q;
+    SharedTile<N, D> k, v;
+};
+
+// The online softmax. So far a row's output is sum / total, with weights 2^(score - top). This
+// raises top to cover the new scores, shrinks what is there to match, and turns scores to weights.
+template <int D, int M, int N>
+static DEVICE void soften(WarpTile<M, N> &s, WarpTile<M, D> &sum, float *top, float *total,
+                          float to_base_2) {
+    UNROLL for (int r = 0; r < M / 8; r++) {
+        float best = -INFINITY;
+        UNROLL for (int c = 0; c < N / 4; c++) best = fmaxf(best, s.at(r, c));
+        float new_top = fmaxf(top[r], warp_reduce(best, Max(), 4) * to_base_2);
+        float base = new_top == -INFINITY ? 0 : new_top; // the row may have seen no key yet
+        float shrink = fast_exp2(top[r] - base);
+        top[r] = new_top;
+        total[r] *= shrink;
+        UNROLL for (int c = 0; c < N / 4; c++) {
+            total[r] += s.at(r, c) = fast_exp2(s.at(r, c) * to_base_2 - base);
+        }
+        UNROLL for (int c = 0; c < D / 4; c++) sum.at(r, c) *= shrink;
+    }
+}
+
+template <int D, int M, int N>
+static __global__ void __launch_bounds__(THREADS)
+    forward_kernel(float *out, float *lse, Block b, float scale) {
+    auto &shared = *shared_memory<ForwardTiles<D, M, N>>();
+    Task<D> task{b};
+    int first = (task.tiles - 1 - task.tile) * WARPS * M; // late queries see the most: start them
+    int mine = first + warp_index() * M;
+    Span keys = task.any(first, WARPS * M), unmasked = task.all(mine, M);
+    if (keys.lo >= keys.hi) return;
+    shared.q.fetch(task.of(b.q, D), first);
+    shared.k.fetch(task.k(), keys.lo);
+
+    // Earlier blocks count as one key, whose score is lse and whose value is the output so far.
+    // Each of a row's four threads keeps a part of its total.
+    WarpTile<M, D> sum = {};
+    float top[M / 8], total[M / 8];
+    sum.each_pair(task.of(out, D), mine, [](float2 old, float *x, int) {
+        x[0] = old.x;
+        x[1] = old.y;
+    });
+    UNROLL for (int r = 0; r < M / 8; r++) {
+        top[r] = mine + sum.row(r) < b.rows ? *task.of(lse, 1).row(mine + sum.row(r)) : 0;
+        total[r] = 0.25f;
+    }
+
+    // V arrives while K is in use, and the next K while V is.
+    for (int key = keys.lo; key < keys.hi; key += N) {
+        cp_async_wait();
+        __syncthreads(); // K is here, and the last V has been read
+        shared.v.fetch(task.v(), key);
+        auto s = dot_rows<M>(shared.q, warp_index() * M, shared.k); // S = Q K^T
+        cp_async_wait();
+        __syncthreads(); // V is here, and K has been read
+        if (key + N < keys.hi) shared.k.fetch(task.k(), key + N);
+        if (!covers(unmasked, key, N))
+            s.each([&](float &x, int r, int c) {
+                if (!task.sees(mine + s.row(r), key + s.col(c))) x = -INFINITY;
+            });
+        soften(s, sum, top, total, scale * LOG2_E);
+        add_weighted_rows(sum, s, shared.v); // out += P V
+    }
+
+    float share[M / 8];
+    UNROLL for (int r = 0; r < M / 8; r++) {
+        float whole = warp_reduce(total[r], Sum(), 4); // 0 only while top is -inf
+        share[r] = whole == 0 ? 0 : 1 / whole;
+        if (mine + sum.row(r) < b.rows && lane_index() % 4 == 0)
+            *task.of(lse, 1).row(mine + sum.row(r)) = top[r] + log2f(whole);
+    }
+    sum.each_pair(task.of(out, D), mine, [&](float2 &to, float *x, int r) {
+        to = make_float2(x[0] * share[r], x[1] * share[r]);
+    });
+}
+
+// ---- Backward ----
+// Both kernels rebuild P = 2^(S - lse), and from it dS = P (dP - delta), where dP = dO V^T.
+
+struct Upstream {
+    const bf16 *dout;
+    const float *lse, *delta;
+};
+
+template <int D, int M, int N>
+struct DqTiles {
+    SharedTile<WARPS * M, D> q, dout;
+    SharedTile<N, D> k[2], v[2]; // one in use, one arriving
+};
+
+template <int D, int M, int N>
+static __global__ void __launch_bounds__(THREADS)
+    dq_kernel(float *dq, Upstream up, Block b, float scale) {
+    auto &shared = *shared_memory<DqTiles<D, M, N>>();
+    Task<D> task{b};
+    int first = (task.tiles - 1 - task.tile) * WARPS * M, mine = first + warp_index() * M;
+    Span keys = task.any(first, WARPS * M), unmasked = task.all(mine, M);
+    if (keys.lo >= keys.hi) return;
+    auto fetch = [&](int slot, int key) {
+        shared.k[slot].fetch(task.k(), key);
+        shared.v[slot].fetch(task.v(), key);
+    };
+    shared.q.fetch(task.of(b.q, D), first);
+    shared.dout.fetch(task.of(up.dout, D), first);
+    fetch(0, keys.lo);
+
+    WarpTile<M, D> sum = {};
+    float lse[M / 8], delta[M / 8];
+    UNROLL for (int r = 0; r < M / 8; r++) {
+        int query = min(mine + sum.row(r), b.rows - 1);
+        lse[r] = *task.of(up.lse, 1).row(query);
+        delta[r] = *task.of(up.delta, 1).row(query);
+    }
+
+    for (int key = keys.lo, slot = 0; key < keys.hi; key += N, slot ^= 1) {
+        cp_async_wait();
+        __syncthreads(); // this slot is here, and the other has been read
+        if (key + N < keys.hi) fetch(slot ^ 1, key + N);
+        auto p = dot_rows<M>(shared.q, warp_index() * M, shared.k[slot]);
+        p.each([&](float &x, int r, int) { x = fast_exp2(x * (scale * LOG2_E) - lse[r]); });
+        if (!covers(unmasked, key, N))
+            p.each([&](float &x, int r, int c) {
+                if (!task.sees(mine + p.row(r), key + p.col(c))) x = 0;
+            });
+        auto ds = dot_rows<M>(shared.dout, warp_index() * M, shared.v[slot]);
+        ds.each([&](float &x, int r, int c) { x = p.at(r, c) * (x - delta[r]); });
+        add_weighted_rows(sum, ds, shared.k[slot]); // dQ += dS K
+    }
+    sum.each_pair(task.of(dq, D), mine, [&](float2 &to, float *x, int) {
+        to = make_float2(to.x + x[0] * scale, to.y + x[1] * scale);
+    });
+}
+
+template <int D, int M, int N>
+struct DkvTiles {
+    SharedTile<WARPS * M, D> k, v;
+    SharedTile<N, D> q[2], dout[2]; // one in use, one arriving
+    float lse[2][N], delta[2][N];
+};
+
+// The first query whose span passes `test`. Spans never fall, so all later ones pass too.
+template <typename Test>
+static DEVICE int first_query(const Block &b, Test test) {
+    int low = 0, high = b.rows;
+    while (low < high) {
+        int middle = (low + high) / 2;
+        if (test(b.spans[middle]))
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    return low;
+}
+
+// Here keys are the rows and queries the columns, so the tiles are P^T and dS^T.
+template <int D, int M, int N>
+static __global__ void __launch_bounds__(THREADS)
+    dkv_kernel(float *dkv, Upstream up, Block b, float scale) {
+    auto &shared = *shared_memory<DkvTiles<D, M, N>>();
+    Task<D> task{b};
+    int first = task.tile * WARPS * M; // early keys are seen the most: start them
+    int mine = first + warp_index() * M;
+    int begin = first_query(b, [&](Span s) { return s.hi > first; });
+    int end = first_query(b, [&](Span s) { return s.lo >= first + WARPS * M; });
+    // Past the last row, Q and dO arrive as zeros, which add nothing.
+    auto fetch = [&](int slot, int query) {
+        shared.q[slot].fetch(task.of(b.q, D), query);
+        shared.dout[slot].fetch(task.of(up.dout, D), query);
+        int i = threadIdx.x, row = min(query + i, b.rows - 1);
+        if (i >= N) return;
+        cp_async_4(&shared.lse[slot][i], task.of(up.lse, 1).row(row), query + i < b.rows);
+        cp_async_4(&shared.delta[slot][i], task.of(up.delta, 1).row(row), query + i < b.rows);
+    };
+    if (begin < end) {
+        shared.k.fetch(task.k(), first);
+        shared.v.fetch(task.v(), first);
+        fetch(0, begin);
+    }
+
+    WarpTile<M, D> dk = {}, dv = {};
+    for (int query = begin, slot = 0; query < end; query += N, slot ^= 1) {
+        Span unmasked = task.all(query, N);
+        cp_async_wait();
+        __syncthreads(); // this slot is here, and the other has been read
+        if (query + N < end) fetch(slot ^ 1, query + N);
+        auto p = dot_rows<M>(shared.k, warp_index() * M, shared.q[slot]);
+        p.each([&](float &x, int, int c) {
+            x = fast_exp2(x * (scale * LOG2_E) - shared.lse[slot][p.col(c)]);
+        });
+        if (!covers(unmasked, mine, M))
+            p.each([&](float &x, int r, int c) {
+                if (!task.sees(query + p.col(c), mine + p.row(r))) x = 0;
+            });
+        add_weighted_rows(dv, p, shared.dout[slot]); // dV += P^T dO
+        auto ds = dot_rows<M>(shared.v, warp_index() * M, shared.dout[slot]);
+        ds.each(
+            [&](float &x, int r, int c) { x = p.at(r, c) * (x - shared.delta[slot][p.col(c)]); });
+        add_weighted_rows(dk, ds, shared.q[slot]); // dK += dS^T Q
+    }
+    dk.each_pair(task.of(dkv, 2 * D), mine,
+                 [&](float2 &to, float *x, int) { to = make_float2(x[0] * scale, x[1] * scale); });
+    dv.each_pair(task.of(dkv + D, 2 * D), mine,
+                 [](float2 &to, float *x, int) { to = make_float2(x[0], x[1]); });
+}
+
+// ---- Launches ----
+// M = 32 lets each load from shared memory feed four mma, not two. Tiles are as large as fits in
+// 255 registers without a spill, and in the 99 KiB of shared memory that every GPU since sm_80 has.
+
+template <typename Tiles, int M, typename Kernel, typename... Args>
+static void launch_tiles(Kernel kernel, Block b, Args... args) {
+    static_assert(sizeof(Tiles) <= 99 << 10);
+    launch(kernel, ceil_div(b.rows, WARPS * M) * b.h.heads, THREADS, sizeof(Tiles), args..., b,
+           1 / sqrtf(b.h.head_dim));
+}
+
+template <int D>
+static void forward(float *out, float *lse, Block b) {
+    constexpr int M = 32, N = 64;
+    launch_tiles<ForwardTiles<D, M, N>, M>(forward_kernel<D, M, N>, b, out, lse);
+}
+
+template <int D>
+static void backward(float *dq, float *dkv, Upstream up, Block b) {
+    constexpr int M = D == 128 ? 16 : 32, DQ_N = D == 128 ? 64 : 64, DKV_N = D == 64 ? 32 : 64;
+    launch_tiles<DqTiles<D, M, DQ_N>, M>(dq_kernel<D, M, DQ_N>, b, dq, up);
+    launch_tiles<DkvTiles<D, M, DKV_N>, M>(dkv_kernel<D, M, DKV_N>, b, dkv, up);
+}
+
+void flash_forward(float *out, float *lse, Block block) {
+    int d = block.h.head_dim;
+    (d == 32 ? forward<32> : d == 64 ? forward<64> : forward<128>)(out, lse, block);
+}
+
+void flash_backward(float *dq, float *dkv, const real *dout, const float *lse, const float *delta,
+                    Block block) {
+    int d = block.h.head_dim;
+    (d == 32   ? backward<32>
+     : d == 64 ? backward<64>
+               : backward<128>)(dq, dkv, {dout, lse, delta}, block);
+}

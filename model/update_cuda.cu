@@ -1,0 +1,88 @@
+#include "runtime/gpu.cuh"
+
+extern "C" {
+#include "model/update.h"
+}
+
+constexpr int REDUCE_BYTES = sizeof(double) * (BLOCK / WARP);
+
+// The sum of term(i) over this block's share of i < count.
+template <typename Term>
+static __device__ double block_sum(size_t count, Term term) {
+    double sum = 0;
+#pragma unroll 8
+    for (size_t i = thread_index(); i < count; i += (size_t)gridDim.x * BLOCK) sum += term(i);
+    return block_reduce(sum, Sum(), shared_memory<double>());
+}
+
+static __global__ void sum_into_kernel(float *total, const float *x, size_t count, double scale) {
+    double sum = block_sum(count, [=](size_t i) { return x[i]; });
+    if (threadIdx.x == 0) *total += scale * sum;
+}
+
+void sum_into(float *total, const float *x, size_t count, double scale) {
+    launch(sum_into_kernel, 1, BLOCK, REDUCE_BYTES, total, x, count, scale);
+}
+
+static __global__ void squares_kernel(double *partials, const float *x, size_t count) {
+    double sum = block_sum(count, [=](size_t i) { return (double)x[i] * x[i]; });
+    if (threadIdx.x == 0) partials[blockIdx.x] = sum;
+}
+
+static __global__ void root_kernel(float *norm, const double *partials, int count) {
+    double sum = block_sum(count, [=](size_t i) { return partials[i]; });
+    if (threadIdx.x == 0) *norm = sqrt(sum);
+}
+
+void l2_norm(float *norm, double *partials, const float *x, size_t count) {
+    int blocks = MIN(ceil_div(count, 32 * BLOCK), (int)L2_PARTIALS);
+    launch(squares_kernel, blocks, BLOCK, REDUCE_BYTES, partials, x, count);
+    launch(root_kernel, 1, BLOCK, REDUCE_BYTES, norm, partials, blocks);
+}
+
+static __global__ void fixed_add_kernel(size_t count, int64_t *sums, int64_t *out_of_range,
+                                        float *terms, float limit) {
+    size_t i = thread_index();
+    if (i >= count) return;
+    if (fabsf(terms[i]) < limit)
+        sums[i] += __float2ll_rn(terms[i] * FIXED_ONE);
+    else
+        *out_of_range = FIXED_ONE; // threads may race here, but all write the same
+    terms[i] = 0;
+}
+
+void fixed_add(int64_t *sums, int64_t *out_of_range, float *terms, size_t count, float limit) {
+    launch_each(fixed_add_kernel, count, sums, out_of_range, terms, limit);
+}
+
+static __global__ void fixed_to_float_kernel(size_t count, float *x, const int64_t *sums) {
+    size_t i = thread_index();
+    if (i < count) x[i] = sums[i] * (1 / FIXED_ONE);
+}
+
+void fixed_to_float(float *x, const int64_t *sums, size_t count) {
+    launch_each(fixed_to_float_kernel, count, x, sums);
+}
+
+static __global__ void adamw_kernel(size_t eights, float *master, bf16 *working, float *mean,
+                                    float *variance, const float *grads, AdamStep step) {
+    size_t at = 8 * thread_index();
+    if (at >= 8 * eights) return;
+    Eight w = load(master + at), m = load(mean + at), v = load(variance + at), g = load(grads + at);
+    for (int j = 0; j < 8; j++) {
+        g[j] *= step.grad_scale;
+        m[j] = step.beta1 * m[j] + (1 - step.beta1) * g[j];
+        v[j] = step.beta2 * v[j] + (1 - step.beta2) * g[j] * g[j];
+        w[j] =
+            w[j] * step.keep - step.step_size * m[j] / (sqrtf(v[j]) * step.correction + step.eps);
+    }
+    store(mean + at, m);
+    store(variance + at, v);
+    store(master + at, w);
+    store(working + at, w);
+}
+
+void adamw(float *master, real *working, float *mean, float *variance, const float *grads,
+           size_t count, AdamStep step) {
+    launch_each(adamw_kernel, count / 8, master, working, mean, variance, grads, step);
+}

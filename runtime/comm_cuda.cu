@@ -1,0 +1,126 @@
+// Transfers over NCCL, on one communicator and a stream of their own. The host never waits here:
+// events order the two streams.
+#include <atomic>
+#include <nccl.h>
+#include <stdlib.h>
+
+#include "runtime/gpu.cuh"
+
+extern "C" {
+#include "runtime/comm.h"
+#include "runtime/trace.h"
+}
+
+#define NCCL(call) check_nccl(call, #call)
+static void check_nccl(ncclResult_t result, const char *call) {
+    if (result == ncclSuccess) return;
+    crash("NCCL: %s, in %s; NCCL_DEBUG=WARN shows more", ncclGetErrorString(result), call);
+}
+
+static ncclComm_t communicator;
+static cudaEvent_t computed, transferred;
+static bool in_flight;
+
+// ---- The timeout ----
+// NCCL has none. A wait is numbered while it lasts and 0 otherwise, and another thread watches for
+// a number that stays. The compute stream waits for data; the host, inside NCCL, for connections.
+
+static double timeout;
+static unsigned waits;
+static volatile unsigned *stream_wait; // in host memory that the device writes
+static std::atomic<unsigned> host_wait;
+
+static __global__ void publish_kernel(volatile unsigned *to, unsigned number) { *to = number; }
+
+static void publish_stream_wait(unsigned number) {
+    if (timeout > 0) launch(publish_kernel, 1, 1, 0, stream_wait, number);
+}
+
+static void check_transfers() {
+    ncclResult_t state;
+    NCCL(ncclCommGetAsyncError(communicator, &state));
+    if (state != ncclInProgress) check_nccl(state, "a transfer");
+
+    static unsigned seen[2];
+    static double since[2];
+    unsigned now[2] = {*stream_wait, host_wait};
+    for (int i = 0; i < 2; i++) {
+        if (now[i] != seen[i] || !now[i]) since[i] = seconds_now();
+        seen[i] = now[i];
+        if (timeout > 0 && seconds_now() - since[i] > timeout)
+            crash("a transfer did not end within --timeout %g seconds: a rank or the network is "
+                  "stuck, or the run needs a longer --timeout",
+                  timeout);
+    }
+}
+
+// ---- Transfers ----
+
+void comm_open(double timeout_seconds) {
+    if (world.size == 1) return;
+    timeout = timeout_seconds;
+    setenv("NCCL_NVLS_ENABLE", "0", 0); // sums made in the switch can differ from run to run
+    ncclUniqueId id = {};
+    if (world.rank == 0) NCCL(ncclGetUniqueId(&id));
+    ranks_broadcast(&id, sizeof id);
+    NCCL(ncclCommInitRank(&communicator, world.size, id, world.rank));
+    CUDA(cudaEventCreateWithFlags(&computed, cudaEventDisableTiming));
+    CUDA(cudaEventCreateWithFlags(&transferred, cudaEventDisableTiming));
+    // With unified addressing, mapped memory has the same address on the host and the device.
+    CUDA(cudaHostAlloc((void **)&stream_wait, sizeof *stream_wait, cudaHostAllocMapped));
+    *stream_wait = 0;
+    ranks_watch(check_transfers);
+}
+
+void comm_close() {
+    CUDA(cudaDeviceSynchronize());
+    ranks_watch(NULL);
+    if (communicator) NCCL(ncclCommDestroy(communicator));
+    communicator = NULL;
+}
+
+// What is sent must have been computed, and what is overwritten must have been read.
+static void begin_transfer(const char *name) {
+    CUDA(cudaEventRecord(computed, compute_stream));
+    CUDA(cudaStreamWaitEvent(transfer_stream, computed, 0));
+    trace_transfer(name);
+    host_wait = ++waits;
+}
+
+static void end_transfer() {
+    host_wait = 0;
+    trace_transfer(NULL);
+    in_flight = true;
+}
+
+// A send blocks until its receive is posted, so sends and receives must start as one group.
+void comm_start(const Exchange *exchanges, int count) {
+    begin_transfer("exchange");
+    NCCL(ncclGroupStart());
+    for (const Exchange *e = exchanges; e < exchanges + count; e++) {
+        NCCL(ncclSend(e->send, e->bytes, ncclChar, e->to, communicator, transfer_stream));
+        NCCL(ncclRecv(e->receive, e->bytes, ncclChar, e->from, communicator, transfer_stream));
+    }
+    NCCL(ncclGroupEnd());
+    end_transfer();
+}
+
+void comm_wait() {
+    if (!in_flight) return;
+    in_flight = false;
+    const char *interrupted = trace_wait();
+    publish_stream_wait(++waits);
+    CUDA(cudaEventRecord(transferred, transfer_stream));
+    CUDA(cudaStreamWaitEvent(compute_stream, transferred, 0));
+    publish_stream_wait(0);
+    trace_compute(interrupted);
+}
+
+void comm_all_reduce(void *data, size_t count, SumType type) {
+    if (world.size == 1) return;
+    begin_transfer("all-reduce");
+    NCCL(ncclAllReduce(data, data, count, type == SUM_FLOAT ? ncclFloat : ncclInt64, ncclSum,
+                       communicator, transfer_stream));
+    end_transfer();
+    comm_wait();
+}

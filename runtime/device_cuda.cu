@@ -1,0 +1,151 @@
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/gpu.cuh"
+
+const Backend backend = {BACKEND_NAME, "bf16", 8, {32, 64, 128}, 1 << 29};
+
+cudaStream_t compute_stream, transfer_stream;
+
+// Uploads wait their turn in this pinned memory, so the host need not wait with them.
+constexpr size_t STAGING_BYTES = 32 << 20;
+static char *staging;
+static size_t staged;
+
+// Dense bf16 rates from NVIDIA's data sheets. The first name that matches counts.
+static double peak_flops(const char *name) {
+    static const struct {
+        const char *name;
+        double teraflops;
+    } known[] = {{"MIG", 0},    {"H100 PCIe", 756}, {"H100 NVL", 835}, {"H200 NVL", 835},
+                 {"H100", 989}, {"H200", 989},      {"A100-", 312},    {"A100 ", 312}};
+    for (const auto &gpu : known)
+        if (strstr(name, gpu.name)) return gpu.teraflops * 1e12;
+    return 0;
+}
+
+// Compares bus ids, since a scheduler may show each rank its own GPU as number 0.
+static int count_sharers(int gpu) {
+    struct Seat {
+        char host[sizeof world.host], bus[32];
+    } mine = {};
+    memcpy(mine.host, world.host, sizeof mine.host);
+    CUDA(cudaDeviceGetPCIBusId(mine.bus, sizeof mine.bus, gpu));
+    Seat *all = (Seat *)ranks_gather(&mine, sizeof mine);
+    int sharers = 0;
+    for (int rank = 0; rank < world.size; rank++)
+        sharers += !strcmp(all[rank].host, mine.host) && !strcmp(all[rank].bus, mine.bus);
+    free(all);
+    return sharers;
+}
+
+// NCCL refuses two ranks on one GPU of one host. Told that each rank is on a host of its own, it
+// accepts them and talks over sockets.
+static void let_ranks_share_gpus() {
+    char id[sizeof world.host + 32];
+    snprintf(id, sizeof id, "%s-rank-%d", world.host, world.rank);
+    setenv("NCCL_HOSTID", id, 1);
+    setenv("NCCL_NET", "Socket", 0);
+    setenv("NCCL_IB_DISABLE", "1", 0);
+    if (world.host_size == world.size) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    say("notice: more ranks than GPUs, so they share and talk over sockets. This is for checking "
+        "results, not for speed.");
+}
+
+Device device_open(int) {
+    int count = 0;
+    cudaError_t error = cudaGetDeviceCount(&count);
+    if (error != cudaSuccess || count == 0)
+        fail("found no CUDA GPU on %s (%s); `make BACKEND=cpu train` builds ./train for the CPU",
+             world.host, cudaGetErrorString(error == cudaSuccess ? cudaErrorNoDevice : error));
+    int gpu = world.host_rank % count, least, greatest;
+    cudaDeviceProp properties;
+    CUDA(cudaGetDeviceProperties(&properties, gpu));
+    if (properties.major < 8)
+        fail("the %s on %s has no bf16 tensor cores, which came with compute capability 8.0; "
+             "`make BACKEND=cpu train` builds ./train for the CPU",
+             properties.name, world.host);
+    CUDA(cudaSetDevice(gpu));
+    // A transfer's few blocks must not queue behind the thousands of the kernel that it overlaps.
+    CUDA(cudaDeviceGetStreamPriorityRange(&least, &greatest));
+    CUDA(cudaStreamCreateWithPriority(&compute_stream, cudaStreamNonBlocking, least));
+    CUDA(cudaStreamCreateWithPriority(&transfer_stream, cudaStreamNonBlocking, greatest));
+    CUDA(cudaHostAlloc((void **)&staging, STAGING_BYTES, cudaHostAllocDefault));
+    matmul_open();
+
+    Device device = {};
+    device.sharers = count_sharers(gpu);
+    if (ranks_any(device.sharers > 1)) let_ranks_share_gpus();
+    size_t total;
+    CUDA(cudaMemGetInfo(&device.free_bytes, &total));
+    // Left for what NCCL and cuBLAS take on first use.
+    device.free_bytes -= MIN(device.free_bytes / 16, (size_t)device.sharers << 30);
+    device.peak_flops = peak_flops(properties.name) / device.sharers;
+    snprintf(device.name, sizeof device.name, "%s", properties.name);
+    return device;
+}
+
+void *device_alloc(size_t bytes) {
+    void *memory;
+    CUDA(cudaMalloc(&memory, bytes));
+    return memory;
+}
+
+void device_free(void *memory) { CUDA(cudaFree(memory)); }
+
+static void drain() {
+    CUDA(cudaStreamSynchronize(compute_stream));
+    staged = 0;
+}
+
+void device_upload(void *to, const void *host, size_t bytes) {
+    for (size_t at = 0, n; at < bytes; at += n, staged += n) {
+        if (staged == STAGING_BYTES) drain();
+        n = MIN(bytes - at, STAGING_BYTES - staged);
+        memcpy(staging + staged, (const char *)host + at, n);
+        CUDA(cudaMemcpyAsync((char *)to + at, staging + staged, n, cudaMemcpyHostToDevice,
+                             compute_stream));
+    }
+}
+
+void device_download(void *host, const void *from, size_t bytes) {
+    CUDA(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, compute_stream));
+    drain();
+}
+
+void device_zero(void *memory, size_t bytes) {
+    CUDA(cudaMemsetAsync(memory, 0, bytes, compute_stream));
+}
+
+static __global__ void fill_kernel(size_t count, float *x, float value) {
+    if (thread_index() < count) x[thread_index()] = value;
+}
+
+void device_fill(float *x, float value, size_t count) { launch_each(fill_kernel, count, x, value); }
+
+static __global__ void narrow_kernel(size_t eights, bf16 *to, const float *from) {
+    size_t i = thread_index();
+    if (i < eights) store(to + 8 * i, load(from + 8 * i));
+}
+
+void device_narrow(real *to, const float *from, size_t count) {
+    launch_each(narrow_kernel, count / 8, to, from);
+}
+
+Stamp device_stamp(Lane lane) {
+    cudaEvent_t event;
+    CUDA(cudaEventCreate(&event));
+    CUDA(cudaEventRecord(event, lane == LANE_COMPUTE ? compute_stream : transfer_stream));
+    Stamp stamp;
+    stamp.event = event;
+    return stamp;
+}
+
+double device_seconds_between(Stamp from, Stamp to) {
+    float milliseconds;
+    CUDA(cudaEventSynchronize((cudaEvent_t)from.event));
+    CUDA(cudaEventSynchronize((cudaEvent_t)to.event));
+    CUDA(cudaEventElapsedTime(&milliseconds, (cudaEvent_t)from.event, (cudaEvent_t)to.event));
+    return milliseconds / 1e3;
+}

@@ -1,0 +1,275 @@
+#include "runtime/plan.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "runtime/ranks.h"
+#include "runtime/report.h"
+
+enum { LARGEST_DRAWING = 64, RANKS_LISTED = 16 };
+
+// ---- Memory ----
+
+Footprint plan_footprint(const Config *config, const Split *split, bool recompute) {
+    Model m = {.config = *config,
+               .split = *split,
+               .params = params_describe(config),
+               .recompute = recompute};
+    Optimizer optimizer;
+    Memory state = {0}, model = {0};
+    optimizer_plan(&optimizer, &m.params, &state);
+    model_plan(&m, &model);
+    double total = state.bytes + model.bytes;
+    params_plan(&m.params, &state);
+    gradients_plan(&m.grads, m.params.count, split->bitwise, &state);
+    params_free(&m.params);
+    return (Footprint){total, state.bytes, attention_bytes_sent(&m.attention)};
+}
+
+// The least power-of-two multiple of the CP degree at which --recompute fits, or 0.
+static int degree_that_fits(const Options *o, int degree, double room) {
+    SplitRequest request = o->split;
+    request.method = ATTENTION_RING;
+    request.dp = 1;
+    request.ulysses_degree = request.bitwise = request.chunk = 0;
+    for (degree *= 2; degree <= MAX_RANKS; degree *= 2) {
+        Split split = split_make(&request, o->config.kv_heads, degree, 0);
+        if (plan_footprint(&o->config, &split, true).total <= room) return degree;
+    }
+    return 0;
+}
+
+void plan_check_fit(const Options *o, const Split *split, const Device *device) {
+    Footprint need = plan_footprint(&o->config, split, o->recompute);
+    double room = (double)device->free_bytes / device->sharers;
+    if (need.total > room) {
+        double least = plan_footprint(&o->config, split, true).total;
+        int degree = degree_that_fits(o, split->ring.size * split->ulysses.size, room);
+        char advice[256];
+        if (need.state > room)
+            snprintf(advice, sizeof advice,
+                     "every rank holds the whole model and optimizer (%s), so more ranks will not "
+                     "help: use a smaller model",
+                     bytes_text(need.state).text);
+        else if (least <= room)
+            snprintf(advice, sizeof advice, "--recompute would need %s per rank",
+                     bytes_text(least).text);
+        else if (degree)
+            snprintf(advice, sizeof advice,
+                     "use a shorter --seq-len, or --recompute and a CP degree of %d with this much "
+                     "memory for each rank (see --plan %d)",
+                     degree, degree);
+        else
+            snprintf(advice, sizeof advice, "use a shorter --seq-len or a smaller model");
+        refuse("this run needs %s (%.0f bytes) for %d rank%s on one device of %s, and %s (%zu "
+               "bytes) is free; %s",
+               bytes_text(need.total * device->sharers).text, need.total * device->sharers,
+               device->sharers, device->sharers == 1 ? "" : "s", world.host,
+               bytes_text(device->free_bytes).text, device->free_bytes, advice);
+    }
+    ranks_agree();
+}
+
+// ---- Work ----
+
+static int *document_starts(const SplitRequest *request, const int *window) {
+    int *starts = host_alloc(request->seq_len, sizeof *starts);
+    if (window) find_documents(starts, window, request->seq_len, request->doc_token);
+    return starts;
+}
+
+double plan_flops(const Model *m, const int *window) {
+    const Config *c = &m->config;
+    int seq_len = m->split.layout.seq_len;
+    int *starts = document_starts(
+        &(SplitRequest){.seq_len = seq_len, .doc_token = m->split.doc_token}, window);
+    int64_t pairs = 0;
+    for (int position = 0; position < seq_len; position++) pairs += position - starts[position] + 1;
+    free(starts);
+    double weights = params_unpadded_count(&m->params) - (c->tied ? 0 : (double)c->vocab * c->dim);
+    return 6 * weights * seq_len + 3.5 * 4 * c->layers * c->heads * c->head_dim * pairs;
+}
+
+static int span_size(const Layout *layout, const int *starts, int64_t position, int key_shard) {
+    Span span = layout_span(layout, starts, position, key_shard);
+    return span.hi - span.lo;
+}
+
+// Adds a shard's query-key pairs at each ring step to pairs[steps]. Along neighbouring positions of
+// one document, a span's size is constant or rises by one, so the first and last give the sum.
+static void count_pairs(int64_t *pairs, const Layout *layout, const int *starts, int shard) {
+    int rows = layout_rows_before(layout, shard, layout->seq_len);
+    for (int row = 0, run; row < rows; row += run) {
+        int64_t first = layout_position(layout, shard, row);
+        int most = MIN(rows - row, layout->chunk - row % layout->chunk);
+        for (run = 1; run < most && starts[first + run] == starts[first];) run++;
+        for (int step = 0; step < layout->shards; step++) {
+            int keys = ring_key_shard(layout, shard, step);
+            int64_t a = span_size(layout, starts, first, keys);
+            int64_t b = run > 1 ? span_size(layout, starts, first + run - 1, keys) : a;
+            pairs[step] += (a + b) * run / 2;
+        }
+    }
+}
+
+typedef struct {
+    SplitRequest request;
+    Split split; // rank 0's
+    Footprint footprint;
+    int64_t *pairs; // [ring ranks], for one head
+    double imbalance;
+} Plan;
+
+// Ranks wait for each other at every ring step, so a step lasts as long as its slowest rank.
+static Plan make_plan(const Options *o, SplitRequest request, const int *starts) {
+    Plan p = {.request = request, .split = split_make(&request, o->config.kv_heads, o->plan, 0)};
+    const Split *s = &p.split;
+    int steps = s->layout.shards;
+    p.footprint = plan_footprint(&o->config, s, o->recompute);
+    p.pairs = host_alloc(s->ring.size, sizeof *p.pairs);
+    int64_t *slowest = host_alloc(steps, sizeof *slowest);
+    double total = 0, elapsed = 0;
+    for (int r = 0; r < s->ring.size; r++) {
+        int64_t *mine = host_alloc(steps, sizeof *mine);
+        for (int j = 0; j < s->held_shards; j++)
+            count_pairs(mine, &s->layout, starts, r * s->held_shards + j);
+        for (int step = 0; step < steps; step++) {
+            p.pairs[r] += mine[step];
+            slowest[step] = MAX(slowest[step], mine[step]);
+        }
+        total += p.pairs[r];
+        free(mine);
+    }
+    for (int step = 0; step < steps; step++) elapsed += slowest[step];
+    p.imbalance = elapsed / (total / s->ring.size);
+    free(slowest);
+    return p;
+}
+
+// ---- Output ----
+
+static Split split_of(const Options *o, const Plan *p, int rank) {
+    return split_make(&p->request, o->config.kv_heads, o->plan, rank);
+}
+
+// A rank's next run of neighbouring positions, from *row on. Returns false when there is none.
+static bool next_run(const Split *s, int *row, int64_t *first, int64_t *last) {
+    while (*row < s->rows && split_position(s, *row) >= s->layout.seq_len) ++*row;
+    if (*row == s->rows) return false;
+    *first = *last = split_position(s, *row);
+    while (++*row < s->rows && *last + 1 < s->layout.seq_len &&
+           split_position(s, *row) == *last + 1)
+        ++*last;
+    return true;
+}
+
+static void print_json(const Options *o, const Plan *p) {
+    json_t *pairs = json_array(), *memory = json_array(), *sent = json_array();
+    for (int rank = 0; rank < o->plan; rank++) {
+        json_array_append_new(pairs, json_integer(p->pairs[split_of(o, p, rank).ring.index]));
+        json_array_append_new(memory, json_integer(MIN(p->footprint.total, 0x1p62)));
+        json_array_append_new(sent, json_integer(p->footprint.sent));
+    }
+    const Split *s = &p->split;
+    json_t *plan =
+        json_pack("{ss si s{sisisi} si si so so so sf}", "backend", backend.name, "ranks", o->plan,
+                  "grid", "dp", s->dp.size, "ring", s->ring.size, "ulysses", s->ulysses.size,
+                  "shards", s->layout.shards, "chunk", s->layout.chunk, "pairs", pairs,
+                  "memory_bytes", memory, "bytes_sent", sent, "imbalance", p->imbalance);
+    json_dumpf(plan, stdout, 0);
+    puts("");
+    json_decref(plan);
+}
+
+static void print_ranks(const Options *o, const Plan *p) {
+    say("\nrank  %18s  positions", "pairs per head");
+    for (int rank = 0; rank < o->plan; rank++) {
+        if (rank == RANKS_LISTED - 1 && o->plan > RANKS_LISTED) {
+            say(" ...");
+            rank = o->plan - 1;
+        }
+        Split s = split_of(o, p, rank);
+        printf("%4d  %18lld ", rank, (long long)p->pairs[s.ring.index]);
+        int64_t first, last;
+        for (int row = 0, runs = 0; next_run(&s, &row, &first, &last); runs++) {
+            if (runs == 4) {
+                printf(" ...");
+                break;
+            }
+            printf(first == last ? " %lld" : " %lld-%lld", (long long)first, (long long)last);
+        }
+        puts("");
+    }
+}
+
+// The mask, with each pair marked by the ring rank that computes it.
+static void draw(const Plan *p, const int *starts) {
+    static const char marks[] = "0123456789abcdefghijklmnopqrstuvwxyz";
+    const Layout *layout = &p->split.layout;
+    if (layout->seq_len > LARGEST_DRAWING || p->split.ring.size >= COUNT(marks)) return;
+    char owner[LARGEST_DRAWING] = {0};
+    for (int shard = 0; shard < layout->shards; shard++)
+        for (int row = 0; row < layout_rows_before(layout, shard, layout->seq_len); row++)
+            owner[layout_position(layout, shard, row)] = marks[shard / p->split.held_shards];
+    say("\nQueries down, keys across; each pair shows the ring rank that computes it:");
+    for (int query = 0; query < layout->seq_len; query++) {
+        printf("%4d ", query);
+        for (int key = 0; key <= query; key++)
+            printf(" %c", key < starts[query] ? '.' : owner[query]);
+        puts("");
+    }
+}
+
+static void print_row(const Plan *p, bool chosen) {
+    const Split *s = &p->split;
+    char flags[64];
+    snprintf(flags, sizeof flags, "hybrid --ulysses-degree %d", s->ulysses.size);
+    say("%c --attention %-26s %4d x %-7d %12s %15s %10.3f", chosen ? '*' : ' ',
+        s->ulysses.size == 1 ? "ring"
+        : s->ring.size == 1  ? "ulysses"
+                             : flags,
+        s->ring.size, s->ulysses.size, bytes_text(p->footprint.total).text,
+        bytes_text(p->footprint.sent).text, p->imbalance);
+}
+
+static void print_table(const Options *o, const Plan *chosen, const int *starts) {
+    say("\n  %-38s %14s %12s %15s %10s", "split (* is the one above)", "ring x Ulysses",
+        "memory/rank", "sent/layer/rank", "imbalance");
+    int most = gcd(o->plan / o->split.dp, o->config.kv_heads);
+    for (int degree = 1; degree <= most; degree++) {
+        if (most % degree) continue;
+        if (degree == chosen->split.ulysses.size) {
+            print_row(chosen, true);
+            continue;
+        }
+        SplitRequest request = o->split;
+        request.method = ATTENTION_HYBRID;
+        request.ulysses_degree = degree;
+        Plan other = make_plan(o, request, starts);
+        print_row(&other, false);
+        free(other.pairs);
+    }
+    say("\nOf the memory, %s is weights, gradients and optimizer, whatever the split.",
+        bytes_text(chosen->footprint.state).text);
+    if (!o->recompute)
+        say("With --recompute, a rank needs %s.",
+            bytes_text(plan_footprint(&o->config, &chosen->split, true).total).text);
+}
+
+void plan_print(const Options *o, const int *window) {
+    int *starts = document_starts(&o->split, window);
+    Plan plan = make_plan(o, o->split, starts);
+    if (world.rank == 0 && o->json) {
+        print_json(o, &plan);
+    } else if (world.rank == 0) {
+        say("context.c %s: a plan for the %s back end, in %s", VERSION, backend.name,
+            backend.precision);
+        report_model(&o->config);
+        report_split(o, &plan.split);
+        print_ranks(o, &plan);
+        draw(&plan, starts);
+        print_table(o, &plan, starts);
+    }
+    free(plan.pairs);
+    free(starts);
+}
