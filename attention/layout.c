@@ -25,6 +25,8 @@ void find_documents(int *starts, const int *tokens, int seq_len, int doc_token) 
 
 Span layout_span(const Layout *layout, const int *starts, int64_t position, int key_shard) {
     int64_t start = position < layout->seq_len ? starts[position] : position;
-    return (Span){layout_rows_before(layout, key_shard, start),
-                  layout_rows_before(layout, key_shard, position + 1)};
+    int lo = layout_rows_before(layout, key_shard, start);
+    int hi = layout_rows_before(layout, key_shard, position + 1);
+    // One shard's padding may lie past the last row of another.
+    return (Span){MIN(lo, layout->shard_rows), MIN(hi, layout->shard_rows)};
 }
