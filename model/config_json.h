@@ -1,7 +1,7 @@
 // Config to and from the config.json of transformers, versions 4 and 5.
 #pragma once
 #include "model/config.h"
-#include "runtime/files.h"
+#include "runtime/disk.h"
 
 // Returns NULL, or a problem that names what this trainer would compute differently.
 const char *config_from_json(Config *config, json_t *object);

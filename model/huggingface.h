@@ -1,7 +1,7 @@
 // Hugging Face Llama folders. Rank 0 touches the files, and every rank gets the result.
 #pragma once
 #include "model/params.h"
-#include "runtime/files.h"
+#include "runtime/disk.h"
 
 // Collective. Refuses by name anything that this trainer would compute differently.
 Config huggingface_read_config(const char *folder);

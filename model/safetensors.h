@@ -1,7 +1,7 @@
 // The safetensors format: a 64-bit length, that much JSON, then the tensors end to end.
 #pragma once
 #include "model/params.h"
-#include "runtime/files.h"
+#include "runtime/disk.h"
 
 typedef enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16 } Dtype;
 

@@ -1,4 +1,4 @@
-#include "runtime/files.h"
+#include "runtime/disk.h"
 
 #include <dirent.h>
 #include <errno.h>
