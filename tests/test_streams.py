@@ -1,0 +1,89 @@
+"""The CUDA source under hostile schedules, and when a call, a rank or a transfer fails."""
+
+import hashlib
+import re
+
+import pytest
+from harness import CUDA, SMALL, read_log, refused, run, train
+
+# Two steps of two sequences, so that every buffer is used again.
+SHORT = "--layers 1 --dim 32 --heads 2 --kv-heads 2 --head-dim 32 --ffn 32 --seq-len 45"
+SHORT += " --batch 2 --steps 2"
+
+
+def digest(folder):
+    curve = [(step["loss"], step["grad_norm"]) for step in read_log(folder)]
+    weights = (folder / "latest/model.safetensors").read_bytes()
+    return hashlib.sha256(repr(curve).encode() + weights).hexdigest()
+
+
+@pytest.mark.parametrize("method, ranks", [("ring", 3), ("ulysses", 2)])
+def test_twenty_schedules_give_one_hash(tmp_path, text, method, ranks):
+    for seed in range(20):
+        out = tmp_path / str(seed)
+        flags = f"{SHORT} --data {text} --attention {method} --out {out}"
+        train(flags, "emu", ranks, env={"EMU_SEED": str(seed)})
+        assert digest(out) == digest(tmp_path / "0"), f"EMU_SEED={seed} gives other bits than 0"
+
+
+def test_attention_kernels_ignore_the_warp_order_and_have_no_bank_conflicts():
+    first, second = (
+        run("tests/test_attention", "small flash", "emu", env=env).stdout
+        for env in ({"EMU_SEED": "1", "EMU_BANKS": "2"}, {"EMU_SEED": "2"})
+    )
+    assert all(f" of {head_dim}," in first for head_dim in (32, 64, 128))
+    assert re.fullmatch(r"emu: 0 bank conflicts in [1-9]\d* passes\n", first.removeprefix(second))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "emu", CUDA])
+@pytest.mark.parametrize("ranks", [2, 3, 5])
+def test_large_messages_do_not_deadlock(tmp_path, text, ranks, backend):
+    """A shard's K/V is 64 KiB or more, far past what MPI sends without waiting for the receiver."""
+    flags = f"{SHORT} --data {text} --head-dim 128 --seq-len {64 * ranks} --batch 1 --steps 1"
+    train(f"{flags} --out {tmp_path}/split", backend, ranks, timeout=100)
+    train(f"{flags} --out {tmp_path}/whole")
+    (split,), (whole,) = read_log(tmp_path / "split"), read_log(tmp_path / "whole")
+    assert split["loss"] == pytest.approx(whole["loss"], abs=1e-2)
+    assert split["grad_norm"] == pytest.approx(whole["grad_norm"], rel=3e-2)
+
+
+@pytest.mark.parametrize(
+    "failure, cause",
+    [
+        ("cudaMalloc:1:3", "rank 1 .*CUDA: .*cudaMalloc"),
+        ("launch:2:40", "rank 2 .*CUDA: .*launch"),
+        ("cudaStreamSynchronize:0:2", "rank 0 .*CUDA: .*cudaStreamSynchronize"),
+        ("cublasGemmEx:1:9", "rank 1 .*cuBLAS: .*cublasGemmEx"),
+        ("ncclCommInitRank:2:1", "rank 2 .*NCCL: .*ncclCommInitRank"),
+        ("ncclSend:1:4", "rank 1 .*NCCL: .*ncclSend"),
+        ("ncclCommGetAsyncError:2:2", "rank 2 .*NCCL: .*a transfer"),
+        ("die:1:4", "another rank died"),
+        ("hang:1:4", "--timeout 1 "),
+    ],
+)
+def test_one_failure_ends_all_ranks_with_one_line(text, failure, cause):
+    killed, hung = failure.startswith("die"), failure.startswith("hang")
+    flags = f"{SHORT} --data {text} --steps 100000" + " --timeout 1" * hung
+    # By default mpirun leaves a second between SIGTERM and SIGKILL, which the harness takes away.
+    env = {"EMU_FAIL": failure, "OMPI_MCA_odls_base_sigkill_timeout": str(int(killed))}
+    line = refused(flags, "emu", 3, status=137 if killed else 1, env=env, timeout=60)
+    assert re.search(cause, line)
+
+
+def test_ranks_may_share_gpus(tmp_path, text):
+    for gpus in (3, 2):
+        flags = f"{SHORT} --data {text} --out {tmp_path}/{gpus}"
+        output = train(flags, "emu", 3, env={"EMU_GPUS": str(gpus)}).stdout
+        assert output.count("more ranks than GPUs") == (gpus < 3)
+    assert digest(tmp_path / "2") == digest(tmp_path / "3")
+
+
+def test_no_gpu_is_one_error_that_names_the_cpu_build(text):
+    assert "BACKEND=cpu" in refused(f"--data {text}", "emu", 2, status=1, env={"EMU_GPUS": "0"})
+
+
+def test_ranks_on_one_gpu_share_its_memory(text):
+    flags = f"{SMALL} --data {text} --seq-len 16 --steps 1"
+    memory = {"EMU_MEMORY": str(36 << 20)}  # cuBLAS takes 32 MiB, and a rank's model 2
+    train(flags, "emu", 2, env=memory)
+    assert "2 ranks on one device" in refused(flags, "emu", 2, env=memory | {"EMU_GPUS": "1"})
