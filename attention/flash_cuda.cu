@@ -24,23 +24,33 @@ struct Task {
         return {b.kv + kv_head * 2 * D, b.h.kv_heads * 2 * D, b.rows};
     }
     DEVICE HeadRows<const bf16> v() const { return {k().first + D, k().step, b.rows}; }
-
-    DEVICE Span span(int query) const { return b.spans[min(query, b.rows - 1)]; }
-    DEVICE bool sees(int query, int key) const {
-        return span(query).lo <= key && key < span(query).hi;
-    }
-    // The keys that any of `count` queries sees, and those that all of them see.
-    DEVICE Span any(int first, int count) const {
-        return {span(first).lo, span(first + count - 1).hi};
-    }
-    DEVICE Span all(int first, int count) const {
-        return {span(first + count - 1).lo, span(first).hi};
-    }
 };
 
-static DEVICE bool covers(Span span, int key, int count) {
-    return span.lo <= key && key + count <= span.hi;
-}
+// For each of a block's rows, the span of the other side's rows that it meets.
+template <int M>
+struct Mask {
+    Span spans[WARPS * M];
+
+    // Returns what any row meets.
+    template <typename SpanOfRow>
+    DEVICE Span load(SpanOfRow span_of) {
+        if (threadIdx.x < WARPS * M) spans[threadIdx.x] = span_of(threadIdx.x);
+        __syncthreads(); // every row's span is here
+        return {spans[0].lo, spans[WARPS * M - 1].hi};
+    }
+
+    // Sets what lies outside the spans to `value`, in this warp's tile of columns from `first` on.
+    template <int N>
+    DEVICE void apply(WarpTile<M, N> &tile, int first, float value) const {
+        const Span *mine = spans + warp_index() * M;
+        if (mine[M - 1].lo <= first && first + N <= mine[0].hi) return; // only edges need it
+        tile.each([&](float &x, int r, int c) {
+            Span span = mine[tile.row(r)];
+            int my_first = first + tile.col(0), offset = c / 2 * 8 + c % 2;
+            if (offset < span.lo - my_first || offset >= span.hi - my_first) x = value;
+        });
+    }
+};
 
 // ---- Forward ----
 
@@ -48,6 +58,7 @@ template <int D, int M, int N>
 struct ForwardTiles {
     SharedTile<WARPS * M, D> q;
     SharedTile<N, D> k, v;
+    Mask<M> mask;
 };
 
 // The online softmax. So far a row's output is sum / total, with weights 2^(score - top). This
@@ -77,7 +88,7 @@ static __global__ void __launch_bounds__(THREADS)
     Task<D> task{b};
     int first = (task.tiles - 1 - task.tile) * WARPS * M; // late queries see the most: start them
     int mine = first + warp_index() * M;
-    Span keys = task.any(first, WARPS * M), unmasked = task.all(mine, M);
+    Span keys = shared.mask.load([&](int i) { return b.spans[min(first + i, b.rows - 1)]; });
     if (keys.lo >= keys.hi) return;
     shared.q.fetch(task.of(b.q, D), first);
     shared.k.fetch(task.k(), keys.lo);
@@ -104,10 +115,7 @@ static __global__ void __launch_bounds__(THREADS)
         cp_async_wait();
         __syncthreads(); // V is here, and K has been read
         if (key + N < keys.hi) shared.k.fetch(task.k(), key + N);
-        if (!covers(unmasked, key, N))
-            s.each([&](float &x, int r, int c) {
-                if (!task.sees(mine + s.row(r), key + s.col(c))) x = -INFINITY;
-            });
+        shared.mask.apply(s, key, -INFINITY);
         soften(s, sum, top, total, scale * LOG2_E);
         add_weighted_rows(sum, s, shared.v); // out += P V
     }
@@ -136,6 +144,7 @@ template <int D, int M, int N>
 struct DqTiles {
     SharedTile<WARPS * M, D> q, dout;
     SharedTile<N, D> k[2], v[2]; // one in use, one arriving
+    Mask<M> mask;
 };
 
 template <int D, int M, int N>
@@ -144,7 +153,7 @@ static __global__ void __launch_bounds__(THREADS)
     auto &shared = *shared_memory<DqTiles<D, M, N>>();
     Task<D> task{b};
     int first = (task.tiles - 1 - task.tile) * WARPS * M, mine = first + warp_index() * M;
-    Span keys = task.any(first, WARPS * M), unmasked = task.all(mine, M);
+    Span keys = shared.mask.load([&](int i) { return b.spans[min(first + i, b.rows - 1)]; });
     if (keys.lo >= keys.hi) return;
     auto fetch = [&](int slot, int key) {
         shared.k[slot].fetch(task.k(), key);
@@ -168,10 +177,7 @@ static __global__ void __launch_bounds__(THREADS)
         if (key + N < keys.hi) fetch(slot ^ 1, key + N);
         auto p = dot_rows<M>(shared.q, warp_index() * M, shared.k[slot]);
         p.each([&](float &x, int r, int) { x = fast_exp2(x * (scale * LOG2_E) - lse[r]); });
-        if (!covers(unmasked, key, N))
-            p.each([&](float &x, int r, int c) {
-                if (!task.sees(mine + p.row(r), key + p.col(c))) x = 0;
-            });
+        shared.mask.apply(p, key, 0);
         auto ds = dot_rows<M>(shared.dout, warp_index() * M, shared.v[slot]);
         ds.each([&](float &x, int r, int c) { x = p.at(r, c) * (x - delta[r]); });
         add_weighted_rows(sum, ds, shared.k[slot]); // dQ += dS K
@@ -186,20 +192,18 @@ struct DkvTiles {
     SharedTile<WARPS * M, D> k, v;
     SharedTile<N, D> q[2], dout[2]; // one in use, one arriving
     float lse[2][N], delta[2][N];
+    Mask<M> mask;
 };
 
-// The first query whose span passes `test`. Spans never fall, so all later ones pass too.
-template <typename Test>
-static DEVICE int first_query(const Block &b, Test test) {
-    int low = 0, high = b.rows;
-    while (low < high) {
-        int middle = (low + high) / 2;
-        if (test(b.spans[middle]))
-            high = middle;
-        else
-            low = middle + 1;
+// The queries that see a key. Spans never fall, so those are a span too: from the first query whose
+// span ends after the key, to the first whose span starts after it.
+static DEVICE Span queries_of(const Block &b, int key) {
+    Span found = {0, 0};
+    for (int jump = 1 << 29; jump > 0; jump /= 2) {
+        if (found.lo + jump <= b.rows && b.spans[found.lo + jump - 1].hi <= key) found.lo += jump;
+        if (found.hi + jump <= b.rows && b.spans[found.hi + jump - 1].lo <= key) found.hi += jump;
     }
-    return low;
+    return found;
 }
 
 // Here keys are the rows and queries the columns, so the tiles are P^T and dS^T.
@@ -210,9 +214,7 @@ static __global__ void __launch_bounds__(THREADS)
     Task<D> task{b};
     int first = task.tile * WARPS * M; // early keys are seen the most: start them
     int mine = first + warp_index() * M;
-    int begin = first_query(b, [&](Span s) { return s.hi > first; });
-    int end = first_query(b, [&](Span s) { return s.lo >= first + WARPS * M; });
-    // Past the last row, Q and dO arrive as zeros, which add nothing.
+    Span queries = shared.mask.load([&](int i) { return queries_of(b, first + i); });
     auto fetch = [&](int slot, int query) {
         shared.q[slot].fetch(task.of(b.q, D), query);
         shared.dout[slot].fetch(task.of(up.dout, D), query);
@@ -221,26 +223,22 @@ static __global__ void __launch_bounds__(THREADS)
         cp_async_4(&shared.lse[slot][i], task.of(up.lse, 1).row(row), query + i < b.rows);
         cp_async_4(&shared.delta[slot][i], task.of(up.delta, 1).row(row), query + i < b.rows);
     };
-    if (begin < end) {
+    if (queries.lo < queries.hi) {
         shared.k.fetch(task.k(), first);
         shared.v.fetch(task.v(), first);
-        fetch(0, begin);
+        fetch(0, queries.lo);
     }
 
     WarpTile<M, D> dk = {}, dv = {};
-    for (int query = begin, slot = 0; query < end; query += N, slot ^= 1) {
-        Span unmasked = task.all(query, N);
+    for (int query = queries.lo, slot = 0; query < queries.hi; query += N, slot ^= 1) {
         cp_async_wait();
         __syncthreads(); // this slot is here, and the other has been read
-        if (query + N < end) fetch(slot ^ 1, query + N);
+        if (query + N < queries.hi) fetch(slot ^ 1, query + N);
         auto p = dot_rows<M>(shared.k, warp_index() * M, shared.q[slot]);
         p.each([&](float &x, int, int c) {
             x = fast_exp2(x * (scale * LOG2_E) - shared.lse[slot][p.col(c)]);
         });
-        if (!covers(unmasked, mine, M))
-            p.each([&](float &x, int r, int c) {
-                if (!task.sees(query + p.col(c), mine + p.row(r))) x = 0;
-            });
+        shared.mask.apply(p, query, 0);
         add_weighted_rows(dv, p, shared.dout[slot]); // dV += P^T dO
         auto ds = dot_rows<M>(shared.v, warp_index() * M, shared.dout[slot]);
         ds.each(
@@ -266,13 +264,13 @@ static void launch_tiles(Kernel kernel, Block b, Args... args) {
 
 template <int D>
 static void forward(float *out, float *lse, Block b) {
-    constexpr int M = 32, N = 64;
+    constexpr int M = 32, N = D == 128 ? 48 : 64;
     launch_tiles<ForwardTiles<D, M, N>, M>(forward_kernel<D, M, N>, b, out, lse);
 }
 
 template <int D>
 static void backward(float *dq, float *dkv, Upstream up, Block b) {
-    constexpr int M = D == 128 ? 16 : 32, DQ_N = D == 128 ? 64 : 64, DKV_N = D == 64 ? 32 : 64;
+    constexpr int M = D == 128 ? 16 : 32, DQ_N = 64, DKV_N = D == 32 ? 64 : 32;
     launch_tiles<DqTiles<D, M, DQ_N>, M>(dq_kernel<D, M, DQ_N>, b, dq, up);
     launch_tiles<DkvTiles<D, M, DKV_N>, M>(dkv_kernel<D, M, DKV_N>, b, dkv, up);
 }

@@ -21,22 +21,25 @@ template <int ROWS, int D>
 struct SharedTile {
     bf16 data[ROWS * D];
 
+    // Element (row + my_row, col + my_col), where 8 divides row and the columns share no bits.
+    // Only the second pair differs between threads, so the first costs no register.
     // ldmatrix reads the same 16 bytes of eight rows at once. Shuffling each row's 16-byte pieces
     // by its number puts those in eight different groups of banks.
-    DEVICE const bf16 *at(int row, int col) const {
-        int shuffle = D == 32 ? row / 2 % 4 : row % 8;
-        return data + row * D + (col / 8 ^ shuffle) * 8;
+    DEVICE const bf16 *at(int row, int col, unsigned my_row, unsigned my_col) const {
+        unsigned shuffle = 8 * (D == 32 ? my_row / 2 % 4 : my_row % 8);
+        return data + (my_row * D + (my_col ^ shuffle ^ col % 64)) + (row * D + col / 64 * 64);
     }
 
     // The whole block starts to copy rows from `first` on. Those past the end become zeros.
     DEVICE void fetch(HeadRows<const bf16> from, int first) {
         constexpr int PER_ROW = D / 8, AT_ONCE = THREADS / PER_ROW;
         static_assert(ROWS % AT_ONCE == 0);
-        int col = threadIdx.x % PER_ROW * 8;
-        UNROLL for (int i = 0; i < ROWS; i += AT_ONCE) {
-            int row = i + threadIdx.x / PER_ROW;
-            bool inside = first + row < from.count;
-            cp_async_16((void *)at(row, col), from.row(inside ? first + row : 0) + col, inside);
+        int my_row = threadIdx.x / PER_ROW, my_col = threadIdx.x % PER_ROW * 8;
+        int left = from.count - first - my_row;
+        const bf16 *next = from.row(first + my_row) + my_col;
+        UNROLL for (int row = 0; row < ROWS; row += AT_ONCE, next += AT_ONCE * from.step) {
+            cp_async_16((void *)at(row, 0, my_row, my_col), row < left ? next : from.first,
+                        row < left);
         }
     }
 };
@@ -78,14 +81,14 @@ template <int M, int A_ROWS, int N, int D>
 DEVICE WarpTile<M, N> dot_rows(const SharedTile<A_ROWS, D> &a, int first_row,
                                const SharedTile<N, D> &b) {
     WarpTile<M, N> c = {};
-    int l = lane_index();
+    unsigned l = lane_index();
     UNROLL for (int k = 0; k < D; k += 16) {
         uint32_t left[M / 16][4], right[4];
         UNROLL for (int m = 0; m < M / 16; m++) {
-            ldmatrix(left[m], a.at(first_row + 16 * m + l % 16, k + l / 16 * 8));
+            ldmatrix(left[m], a.at(16 * m, k, first_row + l % 16, l / 16 * 8));
         }
         UNROLL for (int n = 0; n < N; n += 16) {
-            ldmatrix(right, b.at(n + l % 8 + l / 16 * 8, k + l / 8 % 2 * 8));
+            ldmatrix(right, b.at(n, k, l % 8 + l / 16 * 8, l / 8 % 2 * 8));
             UNROLL for (int m = 0; m < M / 16; m++) {
                 mma(c.piece[m][n / 8], left[m], right[0], right[1]);
                 mma(c.piece[m][n / 8 + 1], left[m], right[2], right[3]);
@@ -100,7 +103,7 @@ DEVICE WarpTile<M, N> dot_rows(const SharedTile<A_ROWS, D> &a, int first_row,
 template <int M, int N, int D>
 DEVICE void add_weighted_rows(WarpTile<M, D> &sum, const WarpTile<M, N> &weights,
                               const SharedTile<N, D> &b) {
-    int l = lane_index();
+    unsigned l = lane_index();
     UNROLL for (int k = 0; k < N; k += 16) {
         uint32_t left[M / 16][4], right[4];
         UNROLL for (int m = 0; m < M / 16; m++) {
@@ -110,7 +113,7 @@ DEVICE void add_weighted_rows(WarpTile<M, D> &sum, const WarpTile<M, N> &weights
             }
         }
         UNROLL for (int n = 0; n < D; n += 16) {
-            ldmatrix_trans(right, b.at(k + l % 16, n + l / 16 * 8));
+            ldmatrix_trans(right, b.at(k, n, l % 16, l / 16 * 8));
             UNROLL for (int m = 0; m < M / 16; m++) {
                 mma(sum.piece[m][n / 8], left[m], right[0], right[1]);
                 mma(sum.piece[m][n / 8 + 1], left[m], right[2], right[3]);
