@@ -33,6 +33,14 @@ typedef struct {
 
 // ---- Setting up ----
 
+// Bytes are valid token ids, so a model with a tokenizer would take them and learn nonsense.
+static void refuse_bytes(const Tokens *tokens, const char *init, int vocab) {
+    if (tokens->is_text || (vocab > 256 && tokens_are_bytes(tokens)))
+        refuse("%s is read as bytes, but the model has a tokenizer; run `data/prepare.py TEXT "
+               "--tokenizer %s --out DIR` and give --data DIR/train",
+               tokens->flag, init);
+}
+
 // The model's size may depend on the data, and what the data may hold depends on the model.
 static void choose_model_and_data(Trainer *t) {
     Options *o = &t->o;
@@ -41,11 +49,10 @@ static void choose_model_and_data(Trainer *t) {
     t->tokens = tokens_open("--data", o->data);
     t->val_tokens = tokens_open("--val-data", o->val_data);
     tokens_refuse_overlap(&t->tokens, &t->val_tokens);
-    if (o->init && (t->tokens.is_text || t->val_tokens.is_text) &&
-        huggingface_has_tokenizer(o->init))
-        refuse("the model in %s has a tokenizer, but text is read as bytes; run `data/prepare.py "
-               "%s --tokenizer %s --out DIR` and give --data DIR/train",
-               o->init, (t->tokens.is_text ? o->data : o->val_data).paths[0], o->init);
+    if (o->init && huggingface_has_tokenizer(o->init)) {
+        refuse_bytes(&t->tokens, o->init, loaded.vocab);
+        refuse_bytes(&t->val_tokens, o->init, loaded.vocab);
+    }
 
     int vocab = 256;
     if (options_need_data_vocab(o) && t->tokens.count) vocab = tokens_vocab(&t->tokens);
@@ -112,7 +119,7 @@ static double accumulate(Trainer *t, const Windows *windows, int64_t first, int 
     double flops = 0;
     gradients_clear(&m->grads, count);
     for (int i = dp.index; i < count; i += dp.size) {
-        windows_read(windows, t->window, first + i);
+        if ((problem = windows_read(windows, t->window, first + i))) crash("%s", problem);
         model_forward(m, t->window);
         model_loss(m, 1.0 / ((double)count * windows->seq_len), differentiate);
         if (differentiate) model_backward(m);

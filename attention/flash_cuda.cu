@@ -66,19 +66,23 @@ struct ForwardTiles {
 template <int D, int M, int N>
 static DEVICE void soften(WarpTile<M, N> &s, WarpTile<M, D> &sum, float *top, float *total,
                           float to_base_2) {
+    float shrink[M / 8];
+    bool raised = false;
     UNROLL for (int r = 0; r < M / 8; r++) {
         float best = -INFINITY;
         UNROLL for (int c = 0; c < N / 4; c++) best = fmaxf(best, s.at(r, c));
         float new_top = fmaxf(top[r], warp_reduce(best, Max(), 4) * to_base_2);
         float base = new_top == -INFINITY ? 0 : new_top; // the row may have seen no key yet
-        float shrink = fast_exp2(top[r] - base);
+        shrink[r] = fast_exp2(top[r] - base);
+        raised |= new_top > top[r];
         top[r] = new_top;
-        total[r] *= shrink;
+        total[r] *= shrink[r];
         UNROLL for (int c = 0; c < N / 4; c++) {
             total[r] += s.at(r, c) = fast_exp2(s.at(r, c) * to_base_2 - base);
         }
-        UNROLL for (int c = 0; c < D / 4; c++) sum.at(r, c) *= shrink;
     }
+    // Far into a long sequence, a tile seldom has a new top.
+    if (__any_sync(ALL_LANES, raised)) sum.each([&](float &x, int r, int) { x *= shrink[r]; });
 }
 
 template <int D, int M, int N>
@@ -93,18 +97,9 @@ static __global__ void __launch_bounds__(THREADS)
     shared.q.fetch(task.of(b.q, D), first);
     shared.k.fetch(task.k(), keys.lo);
 
-    // Earlier blocks count as one key, whose score is lse and whose value is the output so far.
-    // Each of a row's four threads keeps a part of its total.
     WarpTile<M, D> sum = {};
-    float top[M / 8], total[M / 8];
-    sum.each_pair(task.of(out, D), mine, [](float2 old, float *x, int) {
-        x[0] = old.x;
-        x[1] = old.y;
-    });
-    UNROLL for (int r = 0; r < M / 8; r++) {
-        top[r] = mine + sum.row(r) < b.rows ? *task.of(lse, 1).row(mine + sum.row(r)) : 0;
-        total[r] = 0.25f;
-    }
+    float top[M / 8], total[M / 8] = {}; // each of a row's four threads has a part of its total
+    UNROLL for (int r = 0; r < M / 8; r++) top[r] = -INFINITY;
 
     // V arrives while K is in use, and the next K while V is.
     for (int key = keys.lo; key < keys.hi; key += N) {
@@ -120,16 +115,19 @@ static __global__ void __launch_bounds__(THREADS)
         add_weighted_rows(sum, s, shared.v); // out += P V
     }
 
-    float share[M / 8];
+    // Earlier blocks join as one more key, whose score is lse and whose value is the output so far.
     UNROLL for (int r = 0; r < M / 8; r++) {
-        float whole = warp_reduce(total[r], Sum(), 4); // 0 only while top is -inf
-        share[r] = whole == 0 ? 0 : 1 / whole;
-        if (mine + sum.row(r) < b.rows && lane_index() % 4 == 0)
-            *task.of(lse, 1).row(mine + sum.row(r)) = top[r] + log2f(whole);
+        int row = mine + sum.row(r);
+        float *row_lse = task.of(lse, 1).row(row), before = row < b.rows ? *row_lse : 0;
+        float added = warp_reduce(total[r], Sum(), 4);
+        __syncwarp(); // all four threads have read lse
+        if (row >= b.rows || added == 0) continue;
+        float new_top = fmaxf(top[r], before);
+        float old_weight = fast_exp2(before - new_top), new_weight = fast_exp2(top[r] - new_top);
+        float whole = old_weight + added * new_weight;
+        if (lane_index() % 4 == 0) *row_lse = new_top + log2f(whole);
+        sum.merge_row(task.of(out, D).row(row), r, old_weight / whole, new_weight / whole);
     }
-    sum.each_pair(task.of(out, D), mine, [&](float2 &to, float *x, int r) {
-        to = make_float2(x[0] * share[r], x[1] * share[r]);
-    });
 }
 
 // ---- Backward ----
@@ -182,9 +180,10 @@ static __global__ void __launch_bounds__(THREADS)
         ds.each([&](float &x, int r, int c) { x = p.at(r, c) * (x - delta[r]); });
         add_weighted_rows(sum, ds, shared.k[slot]); // dQ += dS K
     }
-    sum.each_pair(task.of(dq, D), mine, [&](float2 &to, float *x, int) {
-        to = make_float2(to.x + x[0] * scale, to.y + x[1] * scale);
-    });
+    UNROLL for (int r = 0; r < M / 8; r++) {
+        int row = mine + sum.row(r);
+        if (row < b.rows) sum.merge_row(task.of(dq, D).row(row), r, 1, scale);
+    }
 }
 
 template <int D, int M, int N>
@@ -245,10 +244,12 @@ static __global__ void __launch_bounds__(THREADS)
             [&](float &x, int r, int c) { x = p.at(r, c) * (x - shared.delta[slot][p.col(c)]); });
         add_weighted_rows(dk, ds, shared.q[slot]); // dK += dS^T Q
     }
-    dk.each_pair(task.of(dkv, 2 * D), mine,
-                 [&](float2 &to, float *x, int) { to = make_float2(x[0] * scale, x[1] * scale); });
-    dv.each_pair(task.of(dkv + D, 2 * D), mine,
-                 [](float2 &to, float *x, int) { to = make_float2(x[0], x[1]); });
+    UNROLL for (int r = 0; r < M / 8; r++) {
+        int row = mine + dk.row(r);
+        if (row >= b.rows) continue;
+        dk.store_row(task.of(dkv, 2 * D).row(row), r, scale);
+        dv.store_row(task.of(dkv, 2 * D).row(row) + D, r, 1);
+    }
 }
 
 // ---- Launches ----
@@ -264,13 +265,13 @@ static void launch_tiles(Kernel kernel, Block b, Args... args) {
 
 template <int D>
 static void forward(float *out, float *lse, Block b) {
-    constexpr int M = 32, N = D == 128 ? 48 : 64;
+    constexpr int M = 32, N = D == 128 ? 32 : 64;
     launch_tiles<ForwardTiles<D, M, N>, M>(forward_kernel<D, M, N>, b, out, lse);
 }
 
 template <int D>
 static void backward(float *dq, float *dkv, Upstream up, Block b) {
-    constexpr int M = D == 128 ? 16 : 32, DQ_N = 64, DKV_N = D == 32 ? 64 : 32;
+    constexpr int M = D == 128 ? 16 : 32, DQ_N = D == 64 ? 32 : 64, DKV_N = D == 32 ? 64 : 32;
     launch_tiles<DqTiles<D, M, DQ_N>, M>(dq_kernel<D, M, DQ_N>, b, dq, up);
     launch_tiles<DkvTiles<D, M, DKV_N>, M>(dkv_kernel<D, M, DKV_N>, b, dkv, up);
 }

@@ -13,7 +13,7 @@ template <typename T>
 struct HeadRows {
     T *first;
     int step, count; // elements from row to row, and how many rows there are
-    DEVICE T *row(int i) const { return first + (size_t)i * step; }
+    DEVICE T *row(unsigned i) const { return first + (size_t)i * (unsigned)step; }
 };
 
 // [ROWS][D] in shared memory.
@@ -35,11 +35,10 @@ struct SharedTile {
         constexpr int PER_ROW = D / 8, AT_ONCE = THREADS / PER_ROW;
         static_assert(ROWS % AT_ONCE == 0);
         int my_row = threadIdx.x / PER_ROW, my_col = threadIdx.x % PER_ROW * 8;
-        int left = from.count - first - my_row;
-        const bf16 *next = from.row(first + my_row) + my_col;
-        UNROLL for (int row = 0; row < ROWS; row += AT_ONCE, next += AT_ONCE * from.step) {
-            cp_async_16((void *)at(row, 0, my_row, my_col), row < left ? next : from.first,
-                        row < left);
+        UNROLL for (int row = 0; row < ROWS; row += AT_ONCE) {
+            int i = first + my_row + row;
+            cp_async_16((void *)at(row, 0, my_row, my_col),
+                        from.row(min(i, from.count - 1)) + my_col, i < from.count);
         }
     }
 };
@@ -64,14 +63,18 @@ struct WarpTile {
         }
     }
 
-    // Calls f(pair in global memory, pair here, r) for the rows from `first` on that exist.
-    template <typename F>
-    DEVICE void each_pair(HeadRows<float> rows, int first, F f) {
-        UNROLL for (int r = 0; r < MY_ROWS; r++) {
-            if (first + row(r) >= rows.count) continue;
-            UNROLL for (int c = 0; c < MY_COLS; c += 2) {
-                f(*(float2 *)(rows.row(first + row(r)) + col(c)), &at(r, c), r);
-            }
+    // to = keep * to + scale * (this thread's r-th row)
+    DEVICE void merge_row(float *to, int r, float keep, float scale) {
+        UNROLL for (int c = 0; c < MY_COLS; c += 2) {
+            float2 &x = *(float2 *)(to + col(c));
+            x = make_float2(keep * x.x + scale * at(r, c), keep * x.y + scale * at(r, c + 1));
+        }
+    }
+
+    // to = scale * (this thread's r-th row)
+    DEVICE void store_row(float *to, int r, float scale) {
+        UNROLL for (int c = 0; c < MY_COLS; c += 2) {
+            *(float2 *)(to + col(c)) = make_float2(scale * at(r, c), scale * at(r, c + 1));
         }
     }
 };

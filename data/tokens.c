@@ -227,6 +227,10 @@ void tokens_refuse_overlap(const Tokens *a, const Tokens *b) {
         }
 }
 
+bool tokens_are_bytes(const Tokens *tokens) {
+    return tokens->is_text || (tokens->file_count && tokens->files[0].format.vocab == 256);
+}
+
 int tokens_vocab(const Tokens *tokens) {
     if (tokens->file_count == 0 || tokens->is_text) return 256;
     const TokenFormat *format = &tokens->files[0].format;

@@ -20,7 +20,8 @@ Tokens tokens_open(const char *flag, Paths paths);
 void tokens_close(Tokens *tokens);
 
 void tokens_refuse_overlap(const Tokens *a, const Tokens *b); // a file that is in both
-int tokens_vocab(const Tokens *tokens); // a vocabulary that fits them: 256 for text
+int tokens_vocab(const Tokens *tokens);      // a vocabulary that fits them: 256 for text
+bool tokens_are_bytes(const Tokens *tokens); // text, or shards that prepare.py made of bytes
 
 // Copies `count` tokens from `start` on, across file boundaries. Returns NULL, or a message that
 // is valid until the next call: the file and offset of a token outside [0, vocab), or a file that
