@@ -13,8 +13,10 @@
 // 32 ops each way, which add 0.4 of this each, at random, and a sharp softmax doubles the total.
 // So a logit of size 1 is off by 5 of these and a gradient by 7, or by 10 between two runs.
 #define OP_ERROR (IS_BF16 ? 0x1p-8 : 0x1p-20)
-#define TOKEN_LOSS_ERROR (24 * OP_ERROR) // for the worst of many tokens
-#define GRADIENT_ERROR (16 * OP_ERROR)   // of a whole tensor's norm
+#define GRADIENT_ERROR (16 * OP_ERROR)  // of a whole tensor's norm
+#define USUAL_LOSS_ERROR (5 * OP_ERROR) // root mean square over tokens
+// One token in thousands is over ten times as sensitive as that, even to rounded weights in fp64.
+#define WORST_LOSS_ERROR (12 * USUAL_LOSS_ERROR)
 
 typedef struct {
     Config config;
@@ -194,8 +196,10 @@ static void check_totals(const Step *s, const Outcome *o) {
 }
 
 static void check_losses(const char *name, const Step *s, const double *got, const double *want) {
-    for (int i = 0; i < s->batch * s->request.seq_len; i++)
-        check_near(name, got[i], want[i], TOKEN_LOSS_ERROR);
+    int count = s->batch * s->request.seq_len;
+    for (int i = 0; i < count; i++) check_near(name, got[i], want[i], WORST_LOSS_ERROR);
+    check_near("the distance over all tokens' losses", distance(got, want, count), 0,
+               hypot(USUAL_LOSS_ERROR * sqrt(count), WORST_LOSS_ERROR));
 }
 
 static void split_case(Step s) {
