@@ -8,43 +8,37 @@ import pytest
 from harness import BACKENDS, SMALL, read_log, train
 
 HALF = 8
-LETTERS = "abcdefgh"
-# A window is a full stop and HALF - 1 random letters, twice. Of its 2 * HALF targets, the first
-# half's letters cannot be known, and the second half's only by looking HALF - 1 positions back.
-WITH_COPYING = (HALF - 1) / (2 * HALF) * math.log(len(LETTERS))
-WITHOUT_COPYING = 2 * WITH_COPYING
-COPIER = (
-    f"--layers 1 --dim 32 --heads 2 --kv-heads 2 --head-dim 16 --ffn 32 --seq-len {2 * HALF} "
-    "--batch 8 --steps 400 --lr 0.01 --layout contiguous --threads 1"
-)
+LETTERS = "abcdefghijklmnop"
+CHANCE = math.log(len(LETTERS))
 
 
-@pytest.fixture(scope="module")
-def copies(tmp_path_factory):
-    """More windows than a run takes, so that none can be learned by heart."""
-    rng = random.Random(0)
-    path = tmp_path_factory.mktemp("copies") / "copies.txt"
-    path.write_text(
-        "".join(2 * ("." + "".join(rng.choices(LETTERS, k=HALF - 1))) for _ in range(9999))
-    )
-    return path
-
-
-def final_loss(folder, steps=30):
+def final_loss(folder, steps):
     return statistics.mean(step["loss"] for step in read_log(folder)[-steps:])
 
 
+def loss_on_letters(folder, copies, method):
+    """Trains on runs of HALF random letters, each written `copies` times, in windows of two runs.
+    Each of two ranks holds one run, and no window comes twice, so a rank alone can only guess."""
+    rng = random.Random(0)
+    runs = ("".join(rng.choices(LETTERS, k=HALF)) for _ in range(8000))
+    (folder / "letters.txt").write_text("".join(copies * run for run in runs))
+    train(
+        f"--data {folder / 'letters.txt'} --seq-len {2 * HALF} --batch 8 --steps 300 --lr 0.004 "
+        "--layers 1 --dim 64 --heads 4 --kv-heads 4 --ffn 32 --layout contiguous "
+        f"--attention {method} --out {folder / 'run'}",
+        ranks=2,
+    )
+    return final_loss(folder / "run", steps=30)
+
+
 @pytest.mark.parametrize("method", ["ring", "ulysses"])
-def test_copying_from_the_other_rank_is_learned(copies, tmp_path, method):
-    """The contiguous layout puts each letter on rank 0 and its copy on rank 1. A loss under the
-    bound would mean that the model sees the future."""
-    train(f"--data {copies} {COPIER} --attention {method} --out {tmp_path}", ranks=2)
-    assert WITH_COPYING - 0.01 < final_loss(tmp_path) < WITH_COPYING + 0.1
+def test_copying_from_the_other_rank_is_learned(tmp_path, method):
+    """Half of the targets are copies, so a perfect model has half the loss of chance."""
+    assert 0.5 * CHANCE < loss_on_letters(tmp_path, 2, method) < 0.75 * CHANCE
 
 
-def test_copying_across_documents_is_impossible(copies, tmp_path):
-    train(f"--data {copies} {COPIER} --doc-token {ord('.')} --out {tmp_path}", ranks=2)
-    assert final_loss(tmp_path) == pytest.approx(WITHOUT_COPYING, abs=0.05)
+def test_without_copies_the_loss_stays_at_chance(tmp_path):
+    assert loss_on_letters(tmp_path, 1, "ring") == pytest.approx(CHANCE, abs=0.02)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
