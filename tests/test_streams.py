@@ -4,7 +4,7 @@ import hashlib
 import re
 
 import pytest
-from harness import CUDA, SMALL, read_log, refused, run, train
+from harness import BACKENDS, SMALL, read_log, refused, run, train
 
 # Two steps of two sequences, so that every buffer is used again.
 SHORT = "--layers 1 --dim 32 --heads 2 --kv-heads 2 --head-dim 32 --ffn 32 --seq-len 45"
@@ -17,9 +17,13 @@ def digest(folder):
     return hashlib.sha256(repr(curve).encode() + weights).hexdigest()
 
 
-@pytest.mark.parametrize("method, ranks", [("ring", 3), ("ulysses", 2)])
-def test_twenty_schedules_give_one_hash(tmp_path, text, method, ranks):
-    for seed in range(20):
+@pytest.mark.parametrize(
+    "method, ranks, seeds",
+    [("ring", 3, 20), ("ulysses", 2, 20), ("hybrid --bitwise 4 --recompute", 4, 3)],
+    ids=["ring", "ulysses", "bitwise"],
+)
+def test_all_schedules_give_one_hash(tmp_path, text, method, ranks, seeds):
+    for seed in range(seeds):
         out = tmp_path / str(seed)
         flags = f"{SHORT} --data {text} --attention {method} --out {out}"
         train(flags, "emu", ranks, env={"EMU_SEED": str(seed)})
@@ -35,7 +39,12 @@ def test_attention_kernels_ignore_the_warp_order_and_have_no_bank_conflicts():
     assert re.fullmatch(r"emu: 0 bank conflicts in [1-9]\d* passes\n", first.removeprefix(second))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "emu", CUDA])
+def test_norm_blocks_reuse_their_shared_memory():
+    """Only the full-size cases have so many rows that a block takes a second batch of them."""
+    run("tests/test_ops", "norm", "emu")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("ranks", [2, 3, 5])
 def test_large_messages_do_not_deadlock(tmp_path, text, ranks, backend):
     """A shard's K/V is 64 KiB or more, far past what MPI sends without waiting for the receiver."""
