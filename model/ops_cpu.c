@@ -143,12 +143,14 @@ static float cross_entropy_row(float *x, int target, int vocab, float scale) {
     float top = tops[0], chosen = x[target];
     for (int i = 1; i < LANES; i++) top = MAX(top, tops[i]);
     Vec sums = {0};
+    double total = 0; // one float sum over a large vocabulary would drop the small terms
     for (int i = 0; i < vocab; i += LANES) {
         Vec e = vec_exp2((load(x + i, vocab - i, -INFINITY) - top) * LOG2_E);
         store(x + i, e, vocab - i);
         sums += e;
+        if (i % 1024 == 0) total += vec_sum(sums), sums = splat(0);
     }
-    float sum = vec_sum(sums), factor = scale / sum;
+    float sum = total + vec_sum(sums), factor = scale / sum;
     for (int i = 0; i < vocab; i++) x[i] *= factor;
     x[target] -= scale;
     return logf(sum) + (top - chosen);
