@@ -81,6 +81,11 @@ def test_shards_longer_than_the_kernel_s_blocks(bits):
     assert_one_hash(bits, f"{SMALL} --seq-len 2300 --steps 1 --bitwise 2", variants)
 
 
+def test_shards_with_several_chunks_of_logits(bits):
+    flags = f"{SMALL} --layers 1 --dim 8 --vocab 128256 --seq-len 560 --steps 1 --bitwise 2"
+    assert_one_hash(bits, flags, [(1, "--threads 2"), (2, "--threads 1")])
+
+
 @pytest.mark.parametrize("backend", CUDA_SOURCE)
 def test_cuda_source(bits, backend):
     variants = [

@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from harness import BUILD, ENV, ROOT, SMALL, error_line
@@ -152,12 +153,13 @@ def test_plots(first, tmp_path):
 
 
 def reproduce(arguments, status):
-    env = ENV | {"TRAIN": str(BUILD / "cpu" / "train")}
+    pytest.importorskip("matplotlib", reason="scripts/reproduce would install matplotlib")
+    path = f"{Path(sys.executable).parent}:{ENV['PATH']}"
+    env = ENV | {"TRAIN": str(BUILD / "cpu" / "train"), "PATH": path}
     return script([ROOT / "scripts" / "reproduce", *shlex.split(arguments)], status, env=env)
 
 
 def test_reproduce(text, tmp_path):
-    pytest.importorskip("matplotlib", reason="the sweep ends with a plot")
     out = tmp_path / "a sweep"
     output = reproduce(f"{text} {SMALL} --seq-len 64 --steps 5 '--out={out}' --bitwise 8", status=0)
     usual, bitwise = output.split("Against")[1:]

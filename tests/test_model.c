@@ -22,7 +22,7 @@ typedef struct {
     Config config;
     SplitRequest request;
     int batch;
-    bool recompute;
+    bool recompute, validate;
     int loss_rows;   // or 0 for as planned
     Params params;   // offsets only
     double *weights; // [params.count]
@@ -106,6 +106,16 @@ static void check_pairs(const Model *m, const int *windows) {
     }
 }
 
+static double validation_loss(Model *m, const Step *s) {
+    int length = s->request.seq_len;
+    gradients_clear(&m->grads, s->batch);
+    for (int b = m->split.dp.index; b < s->batch; b += m->split.dp.size) {
+        model_forward(m, s->windows + b * (length + 1));
+        model_loss(m, 1.0 / s->batch / length, false);
+    }
+    return gradients_reduce_loss(&m->grads).loss;
+}
+
 // On all ranks together, or `alone` on this one, with the plainest settings and no reduction.
 static Outcome run_step(const Step *s, bool alone) {
     int length = s->request.seq_len;
@@ -136,6 +146,9 @@ static Outcome run_step(const Step *s, bool alone) {
     }
     if (!alone) o.totals = gradients_reduce(&m.grads);
     o.grads = download_floats(m.grads.values, m.params.count);
+    if (s->validate && !alone)
+        check_near("the loss without gradients", validation_loss(&m, s), o.totals.loss,
+                   m.split.bitwise ? 0 : 4 * FLOAT_ROUNDING * o.totals.loss);
     memory_release(&memory);
     params_free(&m.params);
     return o;
@@ -301,6 +314,7 @@ static void test_random(void) {
         s.config.tied = random_int(0, 1);
         s.batch = s.request.dp * random_int(1, 2);
         s.recompute = random_int(0, 1);
+        s.validate = true;
         s.loss_rows = 8 * random_int(0, 2);
         split_case(s);
     }
