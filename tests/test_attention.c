@@ -368,7 +368,8 @@ static void test_head_counts(void) {
         with_documents(plain_request(test_small ? 50 : 300), (Heads){2, 1, size}, 0);
 }
 
-// Sums that were rounded to bf16 at each hop would get worse with each rank.
+// With float sums the error does not grow with the ring. Rounding dK/dV to bf16 at each hop makes
+// it 1.7 times as large on 8 ranks, so even a bound of twice would be too kind.
 static void test_error_growth(void) {
     if (!IS_BF16) return;
     SplitRequest request = plain_request(256);
@@ -382,7 +383,7 @@ static void test_error_growth(void) {
             double *split = check_results(got, &request, h, in, 0);
             double *alone = check_results(run_attention(request, h, in, 1), &request, h, in, 0);
             for (int r = 0; r < RESULTS; r++)
-                check_near("the error over all ranks", split[r], 0, 2 * alone[r]);
+                check_near("the error over all ranks", split[r], 0, 1.25 * alone[r]);
         }
         case_end();
     }
