@@ -8,7 +8,7 @@
 #include "attention/product_cpu.h"
 
 enum {
-    QUERIES = 256, // packed at once, and kept in the second-level cache
+    QUERIES = 512, // packed at once, and kept in the second-level cache
     KEYS = 96,     // packed at once, for all those queries
     STRIP = 64,    // queries whose dK and dV are summed in registers
 };
@@ -64,12 +64,21 @@ typedef struct {
     int head, first, count;
     int padded;      // count, in whole panels
     size_t at, step; // of the first query in a [rows][heads] array, and from one to the next
+    const float *kv; // the head's first key
+    size_t kv_step;
 } Queries;
 
 static Queries queries_at(const Block *b, int head, int first) {
     int count = MIN(QUERIES, b->rows - first);
-    return (Queries){head, first, count, round_up(count, PANEL), (size_t)first * b->h.heads + head,
-                     b->h.heads};
+    size_t kv_head = head / (b->h.heads / b->h.kv_heads), kv_width = 2 * b->h.head_dim;
+    return (Queries){.head = head,
+                     .first = first,
+                     .count = count,
+                     .padded = round_up(count, PANEL),
+                     .at = (size_t)first * b->h.heads + head,
+                     .step = b->h.heads,
+                     .kv = b->kv + kv_head * kv_width,
+                     .kv_step = b->h.kv_heads * kv_width};
 }
 
 static Span overlap(Span a, Span b) { return (Span){MAX(a.lo, b.lo), MIN(a.hi, b.hi)}; }
@@ -109,21 +118,30 @@ static void pack_rows(const Tiles *t, float *to, const float *from, Queries qs) 
     for (int i = 0; i < qs.padded; i++)
         for (int j = 0; j < t->wide; j += LANES)
             VEC(to + (j / PANEL * QUERIES + i) * PANEL + j % PANEL) =
-                i < qs.count && j < t->d ? load(from + (qs.at + i * qs.step) * t->d + j, t->d - j, 0)
-                                         : splat(0);
+                i < qs.count && j < t->d
+                    ? load(from + (qs.at + i * qs.step) * t->d + j, t->d - j, 0)
+                    : splat(0);
 }
 
 // Products take an even number of keys, so an odd tile ends with a key of zeros.
-static void pack_keys(const Tiles *t, const Block *b, int head, Span keys) {
-    int d = t->d, kv_head = head / (b->h.heads / b->h.kv_heads), count = keys.hi - keys.lo;
+static void pack_keys(const Tiles *t, Queries qs, Span keys) {
+    int d = t->d, count = keys.hi - keys.lo;
     for (int i = 0; i < round_up(count, 2); i++) {
-        const float *from = b->kv + ((size_t)(keys.lo + i) * b->h.kv_heads + kv_head) * 2 * d;
+        const float *from = qs.kv + (keys.lo + i) * qs.kv_step;
         for (int j = 0; j < d; j += LANES) {
             VEC(t->k + i * t->key_step + j) = i < count ? load(from + j, d - j, 0) : splat(0);
             VEC(t->v + i * t->key_step + j) = i < count ? load(from + d + j, d - j, 0) : splat(0);
         }
     }
     comm_poll();
+}
+
+// A head's rows lie too far apart for the processor to fetch ahead by itself. So the work on
+// `count` queries from i on also fetches their share of the next tile's rows of `width` floats.
+static void prefetch_rows(const float *array, size_t step, int width, Span next, int i, int count) {
+    int end = MIN(next.hi, next.lo + (i + count) * KEYS / QUERIES);
+    for (int row = next.lo + i * KEYS / QUERIES; row < end; row++)
+        for (int j = 0; j < width; j += 16) __builtin_prefetch(array + row * step + j, 0, 2);
 }
 
 // ---- Scores ----
@@ -185,11 +203,12 @@ static void forward_queries(float *out, float *lse, const Block *b, Queries qs) 
 
     for (int key = all.lo; key < all.hi; key += KEYS) {
         Span keys = {key, MIN(key + KEYS, all.hi)};
-        pack_keys(&t, b, qs.head, keys);
+        pack_keys(&t, qs, keys);
         for (int i = 0; i < qs.count; i += PANEL) {
             Span seen = visible(&t, keys, i, PANEL);
             int count = seen.hi - seen.lo;
             if (!count) continue;
+            prefetch_rows(qs.kv, qs.kv_step, 2 * d, (Span){keys.hi, all.hi}, i, PANEL);
             scores(t.p, PANEL, &t, keys, seen, i);
             for (int v = 0; v < PANEL; v += LANES)
                 soften(t.p + v, count, t.top + i + v, t.total + i + v, t.sum_t + i * d + v, d);
@@ -267,7 +286,7 @@ static void backward_queries(const Backward *x, const Block *b, Queries qs, Span
     if (all.lo >= all.hi) return;
     const Tiles t = my_tiles(b);
     int d = t.d;
-    float scale = 1 / sqrtf(d);
+    float scale = 1 / sqrtf(d), *dkv = x->dkv + qs.head * 2 * d;
     pack_spans(&t, b, qs);
     pack_transposed(t.q_t, b->q, qs, d, LOG2_E / sqrtf(d));
     pack_transposed(t.dout_t, x->dout, qs, d, 1);
@@ -283,10 +302,13 @@ static void backward_queries(const Backward *x, const Block *b, Queries qs, Span
 
     for (int key = all.lo; key < all.hi; key += KEYS) {
         Span keys = {key, MIN(key + KEYS, all.hi)};
-        pack_keys(&t, b, qs.head, keys);
-        for (int i = 0; i < qs.padded; i += STRIP)
+        pack_keys(&t, qs, keys);
+        for (int i = 0; i < qs.padded; i += STRIP) {
+            prefetch_rows(qs.kv, qs.kv_step, 2 * d, (Span){keys.hi, all.hi}, i, STRIP);
+            prefetch_rows(dkv, qs.step * 2 * d, 2 * d, keys, i, STRIP);
             backward_strip(&t, keys, i, MIN(STRIP, qs.padded - i));
-        float *dk = x->dkv + (key * qs.step + qs.head) * 2 * d;
+        }
+        float *dk = dkv + key * qs.step * 2 * d;
         flush_keys(&t, dk, qs.step * 2 * d, t.dk, keys.hi - key, scale);
         flush_keys(&t, dk + d, qs.step * 2 * d, t.dv, keys.hi - key, 1);
     }
@@ -302,7 +324,8 @@ static void backward_queries(const Backward *x, const Block *b, Queries qs, Span
 void flash_backward(float *dq, float *dkv, const real *dout, const float *lse, const float *delta,
                     Block block) {
     Backward x = {dq, dkv, dout, lse, delta};
-    int band = block.rows > 4096 ? 1024 : 512, bands = ceil_div(block.rows, band);
+    int band = MIN(MAX(512, round_up(block.rows / 4, QUERIES)), 2048),
+        bands = ceil_div(block.rows, band);
     device_zero(dkv, sizeof(float) * block.rows * block.h.heads * 2 * block.h.head_dim);
 #pragma omp parallel
     for (int round = 0; round < bands; round++) {

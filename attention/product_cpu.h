@@ -26,7 +26,7 @@ ALWAYS_INLINE void product_tile(float *c, size_t c_step, Strided a, const float 
     for (int i = 0; i < rows; i++)
         for (int v = 0; v < PANEL_VECS; v++)
             sum[i][v] = add ? VEC(c + i * c_step + v * LANES) : splat(0);
-#pragma GCC unroll 4
+#pragma GCC unroll 1
     for (int k = 0; k < depth; k++, a.at += a.col_step, b += b_step)
 #pragma GCC unroll 8
         for (int i = 0; i < rows; i++)
@@ -38,8 +38,8 @@ ALWAYS_INLINE void product_tile(float *c, size_t c_step, Strided a, const float 
 }
 
 // c[rows][PANEL] = a[rows][depth] b[depth][PANEL], added to c if `add`. rows is even.
-ALWAYS_INLINE void product(float *c, size_t c_step, Strided a, const float *b, size_t b_step,
-                           int rows, int depth, bool add) {
+static __attribute__((noinline)) void product(float *c, size_t c_step, Strided a, const float *b,
+                                              size_t b_step, int rows, int depth, bool add) {
     for (; rows >= TILE_ROWS; rows -= TILE_ROWS) {
         product_tile(c, c_step, a, b, b_step, TILE_ROWS, depth, add);
         c += TILE_ROWS * c_step;

@@ -9,7 +9,7 @@ typedef struct {
     const Split *split;
     Heads h;           // this rank's
     Span *spans;       // [steps][held_shards][shard_rows]
-    real *kv_slots;  // [held_shards + 1] shards of K/V passing through
+    real *kv_slots;    // [held_shards + 1] shards of K/V passing through
     float *out;        // [rows][heads][head_dim] the online softmax's running output
     float *dq;         // [rows][heads][head_dim]
     float *dkv_block;  // [shard_rows][heads][2][head_dim] one block's share

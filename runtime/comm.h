@@ -2,7 +2,7 @@
 // A transfer starts after the compute asked for so far and runs beside what is asked for next.
 // Its buffers are off limits until comm_wait.
 #pragma once
-#include "runtime/common.h"
+#include "runtime/ranks.h"
 
 typedef struct {
     const void *send;
@@ -11,6 +11,12 @@ typedef struct {
     int from;
     size_t bytes; // each way
 } Exchange;
+
+static inline size_t bytes_to_others(const Exchange *exchanges, int count) {
+    size_t bytes = 0;
+    for (int i = 0; i < count; i++) bytes += exchanges[i].to == world.rank ? 0 : exchanges[i].bytes;
+    return bytes;
+}
 
 typedef enum { SUM_FLOAT, SUM_INT64 } SumType;
 

@@ -33,7 +33,7 @@ static MPI_Request *next_request(void) {
 }
 
 void comm_start(const Exchange *exchanges, int count) {
-    trace_transfer("exchange");
+    trace_transfer("exchange", bytes_to_others(exchanges, count));
     for (const Exchange *e = exchanges; e < exchanges + count; e++)
         for (size_t at = 0; at < e->bytes; at += PIECE_BYTES) {
             int n = MIN(e->bytes - at, PIECE_BYTES);
@@ -50,7 +50,7 @@ void comm_poll(void) {
     MPI_Testall(pending, requests, &done, MPI_STATUSES_IGNORE);
     if (!done) return;
     pending = 0;
-    trace_transfer(NULL);
+    trace_transfer(NULL, 0);
 }
 
 void comm_wait(void) {
@@ -63,13 +63,13 @@ void comm_wait(void) {
 void comm_all_reduce(void *data, size_t count, SumType type) {
     if (world.size == 1) return;
     const char *interrupted = trace_wait();
-    trace_transfer("all-reduce");
+    trace_transfer("all-reduce", 0);
     // MPI allocates scratch as large as the message, so small pieces keep to the memory plan.
     enum { PIECE = 1 << 18 };
     size_t size = type == SUM_FLOAT ? sizeof(float) : sizeof(int64_t);
     for (size_t at = 0; at < count; at += PIECE)
         MPI_Allreduce(MPI_IN_PLACE, (char *)data + at * size, MIN(count - at, PIECE),
                       type == SUM_FLOAT ? MPI_FLOAT : MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD);
-    trace_transfer(NULL);
+    trace_transfer(NULL, 0);
     trace_compute(interrupted);
 }

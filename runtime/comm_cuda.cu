@@ -80,22 +80,22 @@ void comm_close() {
 }
 
 // What is sent must have been computed, and what is overwritten must have been read.
-static void begin_transfer(const char *name) {
+static void begin_transfer(const char *name, size_t bytes_sent) {
     CUDA(cudaEventRecord(computed, compute_stream));
     CUDA(cudaStreamWaitEvent(transfer_stream, computed, 0));
-    trace_transfer(name);
+    trace_transfer(name, bytes_sent);
     host_wait = ++waits;
 }
 
 static void end_transfer() {
     host_wait = 0;
-    trace_transfer(NULL);
+    trace_transfer(NULL, 0);
     in_flight = true;
 }
 
 // A send blocks until its receive is posted, so sends and receives must start as one group.
 void comm_start(const Exchange *exchanges, int count) {
-    begin_transfer("exchange");
+    begin_transfer("exchange", bytes_to_others(exchanges, count));
     NCCL(ncclGroupStart());
     for (const Exchange *e = exchanges; e < exchanges + count; e++) {
         NCCL(ncclSend(e->send, e->bytes, ncclChar, e->to, communicator, transfer_stream));
@@ -118,7 +118,7 @@ void comm_wait() {
 
 void comm_all_reduce(void *data, size_t count, SumType type) {
     if (world.size == 1) return;
-    begin_transfer("all-reduce");
+    begin_transfer("all-reduce", 0);
     NCCL(ncclAllReduce(data, data, count, type == SUM_FLOAT ? ncclFloat : ncclInt64, ncclSum,
                        communicator, transfer_stream));
     end_transfer();

@@ -5,12 +5,22 @@
 
 #include "runtime/common.h"
 
+// The notation lacks only max, which compilers do not reliably find in a loop.
+#if defined(__SSE__)
+#include <immintrin.h>
+#endif
 #if defined(__AVX512F__)
 enum { LANES = 16 };
+#define NATIVE_MAX _mm512_max_ps
 #elif defined(__AVX__)
 enum { LANES = 8 };
+#define NATIVE_MAX _mm256_max_ps
+#elif defined(__SSE__)
+enum { LANES = 4 };
+#define NATIVE_MAX _mm_max_ps
 #else
-enum { LANES = 4 }; // NEON, SSE
+enum { LANES = 4 }; // Arm's NEON, and any other
+#define NATIVE_MAX(a, b) choose((a) > (b), a, b)
 #endif
 
 typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -23,11 +33,7 @@ static inline Vec choose(Mask m, Vec yes, Vec no) {
     return (Vec)((m & (Mask)yes) | (~m & (Mask)no));
 }
 
-// b, if either is NaN. Compilers turn the loop into one instruction.
-static inline Vec vec_max(Vec a, Vec b) {
-    for (int i = 0; i < LANES; i++) a[i] = a[i] > b[i] ? a[i] : b[i];
-    return a;
-}
+static inline Vec vec_max(Vec a, Vec b) { return NATIVE_MAX(a, b); } // b, if either is NaN
 
 static inline float vec_sum(Vec x) {
     float sum = 0;

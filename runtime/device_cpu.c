@@ -1,6 +1,7 @@
 #include "runtime/device.h"
 
 #include <cblas.h>
+#include <math.h>
 #include <omp.h>
 #include <sched.h>
 #include <stdio.h>
@@ -25,12 +26,27 @@ static double read_number(const char *path, const char *key, double otherwise) {
     return value;
 }
 
-// A container's limits may be tighter than the host's.
+// A container or a batch job may have a limit of its own, on its control group or one above it.
+static double free_in_group(char *group) {
+    double room = 1e18;
+    for (char *end = strchr(group, '\n'); end; end = strrchr(group, '/')) {
+        char limit[512], usage[512];
+        *end = 0;
+        snprintf(limit, sizeof limit, "/sys/fs/cgroup%s/memory.max", group);
+        snprintf(usage, sizeof usage, "/sys/fs/cgroup%s/memory.stat", group);
+        room = fmin(room, read_number(limit, "", 1e18) - read_number(usage, "anon ", 0));
+    }
+    return room;
+}
+
 static size_t free_memory(void) {
-    double host = 1024 * read_number("/proc/meminfo", "MemAvailable:", 1e12);
-    double container = read_number("/sys/fs/cgroup/memory.max", "", 1e15) -
-                       read_number("/sys/fs/cgroup/memory.stat", "anon ", 0);
-    return MAX(0, MIN(host, container));
+    double room = 1024 * read_number("/proc/meminfo", "MemAvailable:", 1e12);
+    char line[400];
+    FILE *groups = fopen("/proc/self/cgroup", "r");
+    while (groups && fgets(line, sizeof line, groups))
+        if (!strncmp(line, "0::", 3)) room = fmin(room, free_in_group(line + 3));
+    if (groups) fclose(groups);
+    return fmax(room, 0);
 }
 
 // Each core counts for the ranks of this host that may run on it, in equal parts.

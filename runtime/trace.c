@@ -10,6 +10,7 @@
 typedef struct {
     Lane lane;
     const char *name;
+    size_t bytes;
     Stamp stamp;
 } Mark;
 
@@ -17,6 +18,7 @@ typedef struct {
 typedef struct {
     Lane lane;
     char name[28];
+    size_t bytes;
     double start, end; // seconds
 } Interval;
 
@@ -46,14 +48,14 @@ void trace_start(void) {
     trace_on = true;
 }
 
-void trace_mark(Lane lane, const char *name) {
+void trace_mark(Lane lane, const char *name, size_t bytes_sent) {
     if (mark_count == mark_room) {
         mark_room = 2 * mark_room + 256;
         Mark *grown = realloc(marks, mark_room * sizeof *marks);
         if (!grown) crash("out of host memory for --trace");
         marks = grown;
     }
-    marks[mark_count++] = (Mark){lane, name, device_stamp(lane)};
+    marks[mark_count++] = (Mark){lane, name, bytes_sent, device_stamp(lane)};
     current[lane] = name;
 }
 
@@ -71,7 +73,7 @@ static Interval *to_intervals(size_t room) {
         double time = device_seconds_between(origin, m.stamp);
         if (open[m.lane]) open[m.lane]->end = time;
         open[m.lane] = &intervals[i];
-        intervals[i] = (Interval){.lane = m.lane, .start = time, .end = time};
+        intervals[i] = (Interval){.lane = m.lane, .bytes = m.bytes, .start = time, .end = time};
         snprintf(intervals[i].name, sizeof intervals[i].name, "%s", m.name ? m.name : "");
     }
     return intervals;
@@ -95,6 +97,7 @@ static void write_file(const Interval *all, size_t per_rank) {
             if (!s->name[0]) continue;
             fprintf(file, ",\n{\"ph\":\"X\",\"name\":\"%s\",\"pid\":%d,\"tid\":%d,", s->name, pid,
                     pid + (int)s->lane);
+            if (s->bytes) fprintf(file, "\"args\":{\"bytes\":%zu},", s->bytes);
             fprintf(file, "\"ts\":%lld,\"dur\":%lld}", start, end - start);
         }
     }

@@ -9,14 +9,14 @@ void trace_start(void);            // collective, with the device idle
 void trace_finish(void);           // collective: writes the file
 
 // Ends the lane's current span and starts the next. A NULL name leaves the lane idle.
-void trace_mark(Lane lane, const char *name);
+void trace_mark(Lane lane, const char *name, size_t bytes_sent);
 
 static inline void trace_compute(const char *name) {
-    if (trace_on) trace_mark(LANE_COMPUTE, name);
+    if (trace_on) trace_mark(LANE_COMPUTE, name, 0);
 }
 
-static inline void trace_transfer(const char *name) {
-    if (trace_on) trace_mark(LANE_TRANSFER, name);
+static inline void trace_transfer(const char *name, size_t bytes_sent) {
+    if (trace_on) trace_mark(LANE_TRANSFER, name, bytes_sent);
 }
 
 // Returns the name of the span that it interrupts, for trace_compute to go on with.

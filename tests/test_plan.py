@@ -1,0 +1,137 @@
+"""--plan, against counts made here and against real runs."""
+
+import json
+import random
+import re
+
+import pytest
+from harness import SMALL, refused, train
+
+
+def plan(flags, backend="cpu"):
+    return json.loads(train(f"{flags} --json", backend).stdout)
+
+
+def write_documents(path, size, mean, seed):
+    rng = random.Random(seed)
+    data = bytes(46 if rng.random() < 1 / mean else 97 for _ in range(size))
+    path.write_bytes(data)
+    return data
+
+
+@pytest.mark.parametrize(
+    "layout, pairs, imbalance",
+    [("contiguous", [10, 26], 26 / 18), ("zigzag", [18, 18], 1), ("striped", [16, 20], 20 / 18)],
+)
+def test_eight_tokens_on_two_ranks(layout, pairs, imbalance):
+    found = plan(f"--plan 2 --seq-len 8 --layout {layout}")
+    assert (found["backend"], found["pairs"]) == ("cpu", pairs)
+    assert found["imbalance"] == pytest.approx(imbalance)
+
+
+@pytest.mark.parametrize("seq_len, ring, chunk", [(97, 3, 5), (200, 4, 32), (5, 7, 1)])
+def test_pairs_equal_a_count_of_the_mask(tmp_path, seq_len, ring, chunk):
+    data = write_documents(tmp_path / "d.txt", 300, 20, seq_len)
+    order = [*range(ring), *reversed(range(ring))]
+    owner = [order[p // chunk % len(order)] for p in range(seq_len)]
+    pairs = [[0] * ring for _ in range(ring)]  # [rank][step]
+    for query in range(seq_len):
+        for key in range(max(data.rfind(46, 0, query + 1), 0), query + 1):
+            pairs[owner[query]][(owner[query] - owner[key]) % ring] += 1
+
+    found = plan(
+        f"--plan {4 * ring} --dp 2 --attention hybrid --ulysses-degree 2 --chunk {chunk} "
+        f"--seq-len {seq_len} --data {tmp_path}/d.txt --doc-token 46 --no-shuffle"
+    )
+    assert found["pairs"] == [sum(steps) for steps in pairs for _ in range(2)] * 2
+    slowest = sum(map(max, zip(*pairs, strict=True)))
+    assert found["imbalance"] == pytest.approx(slowest / (sum(map(sum, pairs)) / ring))
+
+
+def test_the_default_layout_is_balanced(tmp_path):
+    assert plan("--plan 8 --seq-len 64k")["imbalance"] <= 1.05
+    for seed in range(5):
+        write_documents(tmp_path / "d.txt", 70_000, 8192, seed)
+        flags = f"--plan 8 --seq-len 64k --data {tmp_path}/d.txt --doc-token 46"
+        assert plan(flags)["imbalance"] <= 1.10
+        assert plan(f"{flags} --chunk 4k")["imbalance"] > 1.10
+
+
+@pytest.mark.parametrize(
+    "backend, ranks, flags",
+    [
+        ("cpu", 3, ""),
+        ("cpu", 2, "--attention ulysses --recompute"),
+        ("cpu", 4, "--attention hybrid --bitwise 8"),
+        ("emu", 6, "--attention hybrid"),
+    ],
+)
+def test_planned_bytes_equal_those_that_a_run_counts(text, tmp_path, backend, ranks, flags):
+    """The trace records every transfer as the back end starts it."""
+    flags += f" {SMALL} --seq-len 50 --threads 1"
+    planned = plan(f"{flags} --plan {ranks}", backend)
+    train(f"{flags} --data {text} --steps 1 --trace {tmp_path}/t.json", backend, ranks)
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    counted = []
+    for pid in sorted({e["pid"] for e in events}):
+        spans = [e for e in events if e["pid"] == pid and e["ph"] == "X"]
+        forward = spans[: [e["name"] for e in spans].index("loss")]
+        counted.append(sum(e.get("args", {}).get("bytes", 0) for e in forward) / 2)  # two layers
+    assert counted == planned["bytes_sent"] and min(counted) > 0
+
+
+def test_a_large_plan_compares_the_methods():
+    output = train("--plan 64 --model 1b --seq-len 1M --recompute", "emu").stdout
+    assert re.findall(r"(\d+) x (\d+) +\d", output) == [
+        ("64", "1"),
+        ("32", "2"),
+        ("16", "4"),
+        ("8", "8"),
+    ]
+    assert "0-8191 1040384-1048575" in output
+
+
+def test_planned_memory_falls_with_ranks_and_recompute():
+    def activations(flags):
+        flags += " --layers 8 --dim 256 --kv-heads 2 --ffn 768 --threads 1"
+        long, short = (plan(f"{flags} --seq-len {t}")["memory_bytes"][0] for t in ("8k", 64))
+        return long - short
+
+    one = activations("--plan 1")
+    assert activations("--plan 4") <= 0.35 * one
+    assert activations("--plan 4 --bitwise 8") <= 0.35 * activations("--plan 1 --bitwise 8")
+    assert activations("--plan 1 --recompute") <= 0.5 * one
+
+
+def test_cuda_holds_18_bytes_for_each_parameter():
+    memory = plan("--plan 1 --model 1b --seq-len 1", "emu")["memory_bytes"][0]
+    assert memory / 1_235_814_400 == pytest.approx(18, abs=0.05)
+
+
+def test_small_plans_are_drawn():
+    output = train("--plan 2 --seq-len 4").stdout
+    assert "   0  0\n   1  1 1\n   2  1 1 1\n   3  0 0 0 0\n" in output
+
+
+@pytest.mark.parametrize(
+    "flags, ranks, words",
+    [
+        ("--layers 1000 --dim 65536 --head-dim 64 --ffn 65536", 1, "more ranks will not help"),
+        ("--layers 1000 --ffn 1000000 --dim 2 --heads 1 --seq-len 16k", 2, "for 2 ranks"),
+    ],
+)
+def test_a_run_that_cannot_fit_is_refused(text, flags, ranks, words):
+    line = refused(f"--data {text} {flags}", ranks=ranks)
+    assert words in line and len(re.findall(r"\(\d+ bytes\)", line)) == 2
+
+
+def test_the_refusal_names_what_would_fit(text):
+    flags = f"--data {text} {SMALL} --layers 8 --seq-len 256 --steps 1"
+    need = plan(f"{flags} --plan 1 --recompute", "emu")["memory_bytes"][0]
+
+    def device(room):
+        return {"EMU_MEMORY": str(int(room) + (32 << 20))}  # cuBLAS's workspace comes first
+
+    assert "--recompute would need" in refused(flags, "emu", env=device(1.2 * need))
+    assert "a CP degree of 2 " in refused(flags, "emu", env=device(need))
+    train(f"{flags} --recompute", "emu", env=device(1.1 * need))

@@ -1,0 +1,33 @@
+"""--trace: the order of events, never their speed."""
+
+import json
+from itertools import pairwise
+
+import pytest
+from harness import BACKENDS, SMALL, read_log, train
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_trace_of_a_ring(text, tmp_path, backend):
+    flags = f"--data {text} {SMALL} --seq-len 96 --steps 2"
+    train(f"{flags} --out {tmp_path}/on --trace {tmp_path}/t.json", backend, 3)
+    train(f"{flags} --out {tmp_path}/off", backend, 3)
+    on, off = ([r["loss"] for r in read_log(tmp_path / name)] for name in ("on", "off"))
+    assert on == off
+
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    ranks = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+    threads = [e for e in events if e["name"] == "thread_name"]
+    lanes = {(ranks[e["pid"]], e["args"]["name"]): e["tid"] for e in threads}
+    assert set(lanes) == {(f"rank {r}", lane) for r in range(3) for lane in ("compute", "transfer")}
+
+    for (_, lane), tid in lanes.items():
+        spans = [e for e in events if e["ph"] == "X" and e["tid"] == tid]
+        assert all(e["dur"] >= 0 for e in spans)
+        assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(spans))
+        names = [e["name"] for e in spans]
+        if lane == "transfer":  # in each of two layers: K/V twice, K/V twice again, dK/dV 3 times
+            assert names == ["exchange"] * 14 + ["all-reduce"]
+        else:
+            assert (names[0], names[-1], names.count("embed")) == ("embed", "optimizer", 1)
+            assert {"attention", "attention backward", "wait"} <= set(names)
