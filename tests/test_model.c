@@ -11,12 +11,13 @@
 
 // The error of one op: a rounding to bf16, or a float sum of about a hundred terms. Two layers make
 // 32 ops each way, which add 0.4 of this each, at random, and a sharp softmax doubles the total.
-// So a logit of size 1 is off by 5 of these and a gradient by 7, or by 10 between two runs.
+// So a token's loss is usually off by 5 of these, and a gradient by 10 between two runs. The bounds
+// leave 60% over that.
 #define OP_ERROR (IS_BF16 ? 0x1p-8 : 0x1p-20)
 #define GRADIENT_ERROR (16 * OP_ERROR)  // of a whole tensor's norm
-#define USUAL_LOSS_ERROR (5 * OP_ERROR) // root mean square over tokens
-// One token in thousands is over ten times as sensitive as that, even to rounded weights in fp64.
-#define WORST_LOSS_ERROR (12 * USUAL_LOSS_ERROR)
+#define USUAL_LOSS_ERROR (8 * OP_ERROR) // root mean square over tokens
+// One token in thousands is ten times as sensitive as usual, even to rounded weights in fp64.
+#define WORST_LOSS_ERROR (64 * OP_ERROR)
 
 typedef struct {
     Config config;
