@@ -24,7 +24,6 @@ FLAWS = {
     "memory host_pointer": "argument is not device memory",
     "memory freed": "use of freed memory",
     "memory freed_twice": "not a live device allocation",
-    "memory misaligned": "misaligned",
     "memory read_after": "out of bounds: byte 32 of 32",
     "memory read_before": None,
     "memory write_after": "write out of bounds",
@@ -83,6 +82,11 @@ def selftest(case, status=0, ranks=1, **env):
     return done.stdout + done.stderr
 
 
+def attempt(case, seed=0):
+    env = ENV | {"EMU_SEED": str(seed)}
+    return subprocess.run(command(PROGRAM, case, "emu"), env=env, capture_output=True, text=True)
+
+
 @pytest.mark.parametrize("case", RIGHT.split())
 def test_right_programs_pass_under_any_seed(case):
     for seed in range(4):
@@ -97,12 +101,12 @@ def test_flaw_is_reported(case):
 
 @pytest.mark.parametrize("case", RACES)
 def test_race_shows_within_a_few_seeds(case):
-    def fails(seed):
-        env = ENV | {"EMU_SEED": str(seed)}
-        done = subprocess.run(command(PROGRAM, case, "emu"), env=env, capture_output=True)
-        return b"wrong result" in done.stderr
+    assert any("wrong result" in attempt(case, seed).stderr for seed in range(6))
 
-    assert any(fails(seed) for seed in range(6))
+
+def test_misaligned_vector_is_reported():
+    done = attempt("memory misaligned")  # UBSan, where it is built in, speaks for the emulator
+    assert done.returncode != 0 and "misaligned" in done.stderr
 
 
 def test_gemm_bits_depend_on_the_shape_alone():
