@@ -118,7 +118,18 @@ static Safetensors open_weights(const char *folder, const Params *params) {
     return s;
 }
 
+static void note_padding(const char *folder) {
+    json_t *config = read_object(folder, "config.json");
+    const json_t *pad = json_object_get(config, "pad_token_id");
+    if (json_is_integer(pad))
+        say("notice: token %s is pad_token_id, whose input embedding transformers would freeze; "
+            "here nothing is padded, so it trains like any other",
+            show(pad).text);
+    json_decref(config);
+}
+
 void huggingface_load_weights(Params *params, const char *folder) {
+    if (world.rank == 0) note_padding(folder);
     Safetensors s = world.rank == 0 ? open_weights(folder, params) : (Safetensors){0};
     safetensors_load(params->master, params, &s, folder);
     safetensors_close(&s);
@@ -156,11 +167,6 @@ Origin huggingface_read_origin(const char *folder, const Config *config) {
         if (file.size) memcpy(origin.files[i].data, file.data, file.size);
         file_unmap(file);
     }
-    const json_t *pad = json_object_get(origin.config, "pad_token_id");
-    if (json_is_integer(pad))
-        say("notice: token %s is pad_token_id, whose input embedding transformers would freeze; "
-            "here nothing is padded, so it trains like any other",
-            show(pad).text);
     return origin;
 }
 

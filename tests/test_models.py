@@ -164,6 +164,13 @@ def test_spare_tensors_that_change_nothing(tmp_path, pass_through):
         assert_holds(pass_through(write_model(tmp_path / name, tensors=stored)), tensors)
 
 
+def test_a_padding_token_gets_a_notice(tmp_path, text):
+    model = write_model(tmp_path / "model", CONFIG | {"pad_token_id": 2})
+    assert (
+        "notice: token 2 is pad_token_id" in train(f"--init {model} --data {text} {STILL}").stdout
+    )
+
+
 def test_a_snapshot_of_the_hub_cache_is_carried_over(tmp_path, text, pass_through):
     extras = {"eos_token_id": [7, 8], "own_field": {"a": 0.1}, "max_position_embeddings": 4096}
     config = CONFIG | extras | {"torch_dtype": "bfloat16", "rope_scaling": LLAMA3}
