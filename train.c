@@ -10,6 +10,7 @@
 #include "data/windows.h"
 #include "model/huggingface.h"
 #include "model/model.h"
+#include "runtime/footprint.h"
 #include "runtime/plan.h"
 #include "runtime/ranks.h"
 #include "runtime/report.h"
@@ -77,7 +78,7 @@ static void build_model(Trainer *t) {
     const Options *o = &t->o;
     Model *m = &t->model;
     t->device = device_open(o->threads);
-    plan_check_fit(o, &m->split, &t->device);
+    footprint_check(o, &m->split, &t->device);
     comm_open(o->timeout);
 
     m->config = o->config;
@@ -123,7 +124,7 @@ static double accumulate(Trainer *t, const Windows *windows, int64_t first, int 
         model_forward(m, t->window);
         model_loss(m, 1.0 / ((double)count * windows->seq_len), differentiate);
         if (differentiate) model_backward(m);
-        flops += plan_flops(m, t->window);
+        flops += sequence_flops(m, t->window);
     }
     return flops;
 }

@@ -3,92 +3,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "runtime/footprint.h"
 #include "runtime/ranks.h"
 #include "runtime/report.h"
 
 enum { LARGEST_DRAWING = 64, RANKS_LISTED = 16 };
 
-// ---- Memory ----
-
-Footprint plan_footprint(const Config *config, const Split *split, bool recompute) {
-    Model m = {.config = *config,
-               .split = *split,
-               .params = params_describe(config),
-               .recompute = recompute};
-    Optimizer optimizer;
-    Memory state = {0}, model = {0};
-    optimizer_plan(&optimizer, &m.params, &state);
-    model_plan(&m, &model);
-    double total = state.bytes + model.bytes;
-    params_plan(&m.params, &state);
-    gradients_plan(&m.grads, m.params.count, split->bitwise, &state);
-    params_free(&m.params);
-    return (Footprint){total, state.bytes, attention_bytes_sent(&m.attention)};
-}
-
-// The least power-of-two multiple of the CP degree at which --recompute fits, or 0.
-static int degree_that_fits(const Options *o, int degree, double room) {
-    SplitRequest request = o->split;
-    request.method = ATTENTION_RING;
-    request.dp = 1;
-    request.ulysses_degree = request.bitwise = request.chunk = 0;
-    for (degree *= 2; degree <= MAX_RANKS; degree *= 2) {
-        Split split = split_make(&request, o->config.kv_heads, degree, 0);
-        if (plan_footprint(&o->config, &split, true).total <= room) return degree;
-    }
-    return 0;
-}
-
-void plan_check_fit(const Options *o, const Split *split, const Device *device) {
-    Footprint need = plan_footprint(&o->config, split, o->recompute);
-    double room = (double)device->free_bytes / device->sharers;
-    if (need.total > room) {
-        double least = plan_footprint(&o->config, split, true).total;
-        int degree = degree_that_fits(o, split->ring.size * split->ulysses.size, room);
-        char advice[256];
-        if (need.state > room)
-            snprintf(advice, sizeof advice,
-                     "every rank holds the whole model and optimizer (%s), so more ranks will not "
-                     "help: use a smaller model",
-                     bytes_text(need.state).text);
-        else if (least <= room)
-            snprintf(advice, sizeof advice, "--recompute would need %s per rank",
-                     bytes_text(least).text);
-        else if (degree)
-            snprintf(advice, sizeof advice,
-                     "use a shorter --seq-len, or --recompute and a CP degree of %d with this much "
-                     "memory for each rank (see --plan %d)",
-                     degree, degree);
-        else
-            snprintf(advice, sizeof advice, "use a shorter --seq-len or a smaller model");
-        refuse("this run needs %s (%.0f bytes) for %d rank%s on one device of %s, and %s (%zu "
-               "bytes) is free; %s",
-               bytes_text(need.total * device->sharers).text, need.total * device->sharers,
-               device->sharers, device->sharers == 1 ? "" : "s", world.host,
-               bytes_text(device->free_bytes).text, device->free_bytes, advice);
-    }
-    ranks_agree();
-}
-
 // ---- Work ----
-
-static int *document_starts(const SplitRequest *request, const int *window) {
-    int *starts = host_alloc(request->seq_len, sizeof *starts);
-    if (window) find_documents(starts, window, request->seq_len, request->doc_token);
-    return starts;
-}
-
-double plan_flops(const Model *m, const int *window) {
-    const Config *c = &m->config;
-    int seq_len = m->split.layout.seq_len;
-    int *starts = document_starts(
-        &(SplitRequest){.seq_len = seq_len, .doc_token = m->split.doc_token}, window);
-    int64_t pairs = 0;
-    for (int position = 0; position < seq_len; position++) pairs += position - starts[position] + 1;
-    free(starts);
-    double weights = params_unpadded_count(&m->params) - (c->tied ? 0 : (double)c->vocab * c->dim);
-    return 6 * weights * seq_len + 3.5 * 4 * c->layers * c->heads * c->head_dim * pairs;
-}
 
 static int span_size(const Layout *layout, const int *starts, int64_t position, int key_shard) {
     Span span = layout_span(layout, starts, position, key_shard);
@@ -125,7 +46,7 @@ static Plan make_plan(const Options *o, SplitRequest request, const int *starts)
     Plan p = {.request = request, .split = split_make(&request, o->config.kv_heads, o->plan, 0)};
     const Split *s = &p.split;
     int steps = s->layout.shards;
-    p.footprint = plan_footprint(&o->config, s, o->recompute);
+    p.footprint = footprint_of(&o->config, s, o->recompute);
     p.pairs = host_alloc(s->ring.size, sizeof *p.pairs);
     int64_t *slowest = host_alloc(steps, sizeof *slowest);
     double total = 0, elapsed = 0;
@@ -253,11 +174,12 @@ static void print_table(const Options *o, const Plan *chosen, const int *starts)
         bytes_text(chosen->footprint.state).text);
     if (!o->recompute)
         say("With --recompute, a rank needs %s.",
-            bytes_text(plan_footprint(&o->config, &chosen->split, true).total).text);
+            bytes_text(footprint_of(&o->config, &chosen->split, true).total).text);
 }
 
 void plan_print(const Options *o, const int *window) {
-    int *starts = document_starts(&o->split, window);
+    int *starts = host_alloc(o->split.seq_len, sizeof *starts);
+    if (window) find_documents(starts, window, o->split.seq_len, o->split.doc_token);
     Plan plan = make_plan(o, o->split, starts);
     if (world.rank == 0 && o->json) {
         print_json(o, &plan);

@@ -1,6 +1,7 @@
 #include "runtime/report.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "runtime/ranks.h"
 
@@ -64,12 +65,23 @@ void report_start(const Options *o, const Model *m, const Windows *data, const W
     report_split(o, &m->split);
     report_data("data", data);
     if (val->count) report_data("val", val);
-    Footprint f = plan_footprint(&m->config, &m->split, m->recompute);
+    Footprint f = footprint_of(&m->config, &m->split, m->recompute);
     say("memory   %s per rank: %s of weights, gradients and optimizer, and %s of activations",
         bytes_text(f.total).text, bytes_text(f.state).text, bytes_text(f.total - f.state).text);
     say("training %d steps of %d sequence%s, at a rate of %g; %s%s", o->schedule.steps, o->batch,
         o->batch == 1 ? "" : "s", o->schedule.lr,
         o->out ? "writing to " : "nothing is saved without --out", o->out ? o->out : "");
+}
+
+double sequence_flops(const Model *m, const int *window) {
+    const Config *c = &m->config;
+    int seq_len = m->split.layout.seq_len, *starts = host_alloc(seq_len, sizeof *starts);
+    find_documents(starts, window, seq_len, m->split.doc_token);
+    int64_t pairs = 0;
+    for (int position = 0; position < seq_len; position++) pairs += position - starts[position] + 1;
+    free(starts);
+    double weights = params_unpadded_count(&m->params) - (c->tied ? 0 : (double)c->vocab * c->dim);
+    return 6 * weights * seq_len + 3.5 * 4 * c->layers * c->heads * c->head_dim * pairs;
 }
 
 void report_step(const StepRecord *r, const Options *o, double seconds, double flops,

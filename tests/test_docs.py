@@ -1,0 +1,122 @@
+"""The docs say what the program does: their commands run, and what they name exists."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+
+import pytest
+from harness import BUILD, ENV, ROOT, SMALL, read_log, train
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ANY_HOST = {  # lets a plain mpirun work as root and on one core
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+
+
+def page(name):
+    return (ROOT / name).read_text()
+
+
+def commands(name):
+    return re.findall(r"^    (\S.*\./train .*|\./train .*)$", page(name), re.MULTILINE)
+
+
+@pytest.mark.parametrize("line", sorted({*commands("README.md"), *commands("docs/tour.md")}))
+def test_commands_run_as_written(line, tmp_path):
+    (tmp_path / "train").symlink_to(BUILD / "cpu/train")
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    done = subprocess.run(
+        line, shell=True, cwd=tmp_path, env=ENV | ANY_HOST, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert ("imbalance" if "--plan" in line else "tokens/s") in done.stdout
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)$", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", h.lower()).replace(" ", "-") for h in headings}
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_what_a_page_names_exists(path):
+    text = path.read_text()
+    for label, link in re.findall(r"\[([^\]]*)\]\((?!https?:)([^)]*)\)", text):
+        file, _, anchor = link.partition("#")
+        target = path.parent / file if file else path
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+        if function := re.fullmatch(r"`(\w+)`", label):
+            definition = rf"^\w.*[ *]{function[1]}\("
+            assert re.search(definition, target.read_text(), re.MULTILINE), label
+    for name in re.findall(r"(?<![\w/.])(?:scripts|tests|runtime|attention)/[\w/.-]*\w", text):
+        assert (ROOT / name).exists(), name
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"(docs/{path.name})" in page("README.md") for path in PAGES[1:])
+
+
+def test_the_flag_table_matches_help():
+    shown = re.findall(r"^  (--\S+(?: \S+)?) {2,}(.*) \[(.*)\]$", train("--help").stdout, re.M)
+    table = re.findall(r"^\| `(--.*?)` \| (.*) \| (.*) \|$", page("docs/flags.md"), re.M)
+    table = [(flag.replace("\\|", "|"), *rest) for flag, *rest in table if flag != "--model"]
+    assert table == shown and len(shown) == train("--help").stdout.count("\n  --")
+
+
+@pytest.mark.parametrize("backend, b", [("cpu", 4), ("emu", 2)])
+@pytest.mark.parametrize("ring, ulysses", [(8, 1), (1, 4), (3, 2)])
+def test_the_formulas_of_the_tour_match_the_plan(backend, b, ring, ulysses):
+    n, ranks = 512, ring * ulysses
+    names = dict(b=b, n=n, R=ring, U=ulysses, D=256, H=8, G=4, d=64, F=640)
+    state, layer, kept, *sent = re.findall(r"^\| [A-Z].* \| `(.*?)`", page("docs/tour.md"), re.M)
+
+    def value(formula):  # neighbours multiply
+        return eval(re.sub(r"(?<=[\w)]) (?=[\w(])", "*", formula), names)
+
+    def plan(flags):
+        flags += f" --plan {ranks} --attention hybrid --ulysses-degree {ulysses} --json"
+        flags += f" --seq-len {n * ranks} --dim 256 --heads 8 --kv-heads 4 --head-dim 64 --ffn 640"
+        return json.loads(train(flags, backend).stdout)
+
+    assert plan("")["bytes_sent"][0] == sum(map(value, sent))
+    names["P"] = 256 * (2 + 64 * (2 * 8 + 2 * 4) + 3 * 640)  # of one layer
+    weights = value(state) if backend == "emu" else 16 * names["P"]
+    for flags, formula in (("", layer), ("--recompute", kept)):
+        two, three = (plan(f"{flags} --layers {count}")["memory_bytes"][0] for count in (2, 3))
+        assert three - two == weights + value(formula)
+
+
+def test_the_slurm_script_requeues_and_then_finishes(text, tmp_path):
+    script = re.search(r"```bash\n(.*?)```", page("docs/clusters.md"), re.DOTALL)[1]
+    tools = {
+        "scontrol": f'echo "$@" >{tmp_path}/requeued',
+        # The script's own flags, with a small model and data in place of the large ones.
+        "context-train": f'shift 2; exec {BUILD}/cpu/train "$@" {SMALL} --vocab 256 --data {text} '
+        f"--seq-len 32 --steps $STEPS --out {tmp_path}/run",
+    }
+    for name, body in tools.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = ENV | ANY_HOST | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+
+    def start(steps):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+        return subprocess.Popen(["bash", "-c", script], env=env | {"STEPS": str(steps)}, **streams)
+
+    with start(100_000) as job:
+        assert any(line.startswith(b"step") for line in job.stdout)
+        job.send_signal(signal.SIGUSR1)
+        job.communicate()
+    assert (job.returncode, (tmp_path / "requeued").read_text()) == (0, "requeue 7\n")
+    stopped = len(read_log(tmp_path / "run"))
+
+    with start(stopped + 2) as job:
+        job.communicate()
+    assert job.returncode == 0
+    assert [r["step"] for r in read_log(tmp_path / "run")] == list(range(1, stopped + 3))
