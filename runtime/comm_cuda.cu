@@ -23,12 +23,14 @@ static bool in_flight;
 
 // ---- The timeout ----
 // NCCL has none. A wait is numbered while it lasts and 0 otherwise, and another thread watches for
-// a number that stays. The compute stream waits for data; the host, inside NCCL, for connections.
+// a number that stays. The compute stream waits for data. The host may be held up from a transfer's
+// start until that wait is queued: by NCCL as it connects, or by the driver as it loads a kernel.
 
 static double timeout;
 static unsigned waits;
 static volatile unsigned *stream_wait; // in host memory that the device writes
 static std::atomic<unsigned> host_wait;
+static std::atomic<bool> connected;
 
 static __global__ void publish_kernel(volatile unsigned *to, unsigned number) { *to = number; }
 
@@ -37,17 +39,18 @@ static void publish_stream_wait(unsigned number) {
 }
 
 static void check_transfers() {
-    ncclResult_t state;
-    NCCL(ncclCommGetAsyncError(communicator, &state));
+    ncclResult_t state = ncclSuccess;
+    if (connected) NCCL(ncclCommGetAsyncError(communicator, &state));
     if (state != ncclInProgress) check_nccl(state, "a transfer");
 
     static unsigned seen[2];
     static double since[2];
+    double limit = connected ? timeout : fmax(timeout, 300); // a large job is slow to start
     unsigned now[2] = {*stream_wait, host_wait};
     for (int i = 0; i < 2; i++) {
         if (now[i] != seen[i] || !now[i]) since[i] = seconds_now();
         seen[i] = now[i];
-        if (timeout > 0 && seconds_now() - since[i] > timeout)
+        if (timeout > 0 && seconds_now() - since[i] > limit)
             crash("a transfer did not end within --timeout %g seconds: a rank or the network is "
                   "stuck, or the run needs a longer --timeout",
                   timeout);
@@ -63,13 +66,16 @@ void comm_open(double timeout_seconds) {
     ncclUniqueId id = {};
     if (world.rank == 0) NCCL(ncclGetUniqueId(&id));
     ranks_broadcast(&id, sizeof id);
-    NCCL(ncclCommInitRank(&communicator, world.size, id, world.rank));
     CUDA(cudaEventCreateWithFlags(&computed, cudaEventDisableTiming));
     CUDA(cudaEventCreateWithFlags(&transferred, cudaEventDisableTiming));
     // With unified addressing, mapped memory has the same address on the host and the device.
     CUDA(cudaHostAlloc((void **)&stream_wait, sizeof *stream_wait, cudaHostAllocMapped));
     *stream_wait = 0;
+    host_wait = ++waits;
     ranks_watch(check_transfers);
+    NCCL(ncclCommInitRank(&communicator, world.size, id, world.rank));
+    host_wait = 0;
+    connected = true;
 }
 
 void comm_close() {
@@ -77,6 +83,7 @@ void comm_close() {
     ranks_watch(NULL);
     if (communicator) NCCL(ncclCommDestroy(communicator));
     communicator = NULL;
+    connected = false;
 }
 
 // What is sent must have been computed, and what is overwritten must have been read.
@@ -88,7 +95,6 @@ static void begin_transfer(const char *name, size_t bytes_sent) {
 }
 
 static void end_transfer() {
-    host_wait = 0;
     trace_transfer(NULL, 0);
     in_flight = true;
 }
@@ -110,6 +116,7 @@ void comm_wait() {
     in_flight = false;
     const char *interrupted = trace_wait();
     publish_stream_wait(++waits);
+    host_wait = 0;
     CUDA(cudaEventRecord(transferred, transfer_stream));
     CUDA(cudaStreamWaitEvent(compute_stream, transferred, 0));
     publish_stream_wait(0);

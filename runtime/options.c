@@ -91,10 +91,7 @@ static void need(const Options *o, const char *flag, bool has_partner, const cha
 static void check_partners(const Options *o) {
     need(o, "resume", o->out, "--out DIR, the run's folder");
     need(o, "save-every", o->out, "--out DIR, to save in");
-    need(o, "keep", o->out, "--out DIR, to save in");
-    need(o, "stop-after", o->out, "--out DIR, to save in");
     need(o, "val-every", o->val_data.count, "--val-data PATH");
-    need(o, "val-windows", o->val_data.count, "--val-data PATH");
     need(o, "json", o->plan, "--plan N");
     need(o, "ulysses-degree", o->split.method == ATTENTION_HYBRID, "--attention hybrid");
     need(o, "chunk", o->split.layout == LAYOUT_ZIGZAG, "--layout zigzag");
