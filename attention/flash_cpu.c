@@ -172,6 +172,7 @@ static void backward_queries(const Backward *x, const Block *b, Queries qs, Span
     for (int i = 0; i < qs.count; i++) {
         const float *column = element(t.sum_t, d, i, 0);
         float *dq = x->dq + (qs.at + i * qs.step) * d;
+        if (i + 8 < qs.count) prefetch(dq + 8 * qs.step * d, d);
         for (int j = 0; j < d; j++) dq[j] += column[j * PANEL] * scale;
     }
 }

@@ -98,11 +98,18 @@ static float *element(float *transposed, int d, int i, int j) {
     return transposed + (i / PANEL * d + j) * PANEL + i % PANEL;
 }
 
+// A head's rows lie too far apart for the processor to fetch ahead by itself.
+ALWAYS_INLINE void prefetch(const float *row, int width) {
+    for (int j = 0; j < width; j += 16) __builtin_prefetch(row + j, 0, 2);
+}
+
 static void pack_transposed(float *to, const float *from, Queries qs, int d, float scale) {
-    for (int i = 0; i < qs.padded; i++) {
+    memset(to + (qs.padded - PANEL) * d, 0, PANEL * d * sizeof *to);
+    for (int i = 0; i < qs.count; i++) {
+        const float *row = from + (qs.at + i * qs.step) * d;
+        if (i + 8 < qs.count) prefetch(row + 8 * qs.step * d, d);
         float *column = element(to, d, i, 0);
-        for (int j = 0; j < d; j++)
-            column[j * PANEL] = i < qs.count ? from[(qs.at + i * qs.step) * d + j] * scale : 0;
+        for (int j = 0; j < d; j++) column[j * PANEL] = row[j] * scale;
     }
 }
 
@@ -128,12 +135,12 @@ static void pack_keys(const Tiles *t, Queries qs, Span keys) {
     comm_poll();
 }
 
-// A head's rows lie too far apart for the processor to fetch ahead by itself. So the work on
-// `count` queries from i on also fetches their share of the next tile's rows of `width` floats.
-static void prefetch_rows(const float *array, size_t step, int width, Span next, int i, int count) {
+// The work on `count` queries from i on also fetches their share of the rows needed next.
+ALWAYS_INLINE void prefetch_rows(const float *array, size_t step, int width, Span next, int i,
+                                 int count) {
     int end = MIN(next.hi, next.lo + (i + count) * KEYS / QUERIES);
     for (int row = next.lo + i * KEYS / QUERIES; row < end; row++)
-        for (int j = 0; j < width; j += 16) __builtin_prefetch(array + row * step + j, 0, 2);
+        prefetch(array + row * step, width);
 }
 
 // Adds a finished tile of dK or dV to its rows of dkv, and clears it for the next.

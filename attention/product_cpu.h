@@ -26,7 +26,7 @@ ALWAYS_INLINE void product_tile(float *c, size_t c_step, Strided a, const float 
     for (int i = 0; i < rows; i++)
         for (int v = 0; v < PANEL_VECS; v++)
             sum[i][v] = add ? VEC(c + i * c_step + v * LANES) : splat(0);
-#pragma GCC unroll 1
+#pragma GCC unroll 1 // unrolled, GCC moves loads up and spills the sums
     for (int k = 0; k < depth; k++, a.at += a.col_step, b += b_step)
 #pragma GCC unroll 8
         for (int i = 0; i < rows; i++)
@@ -37,6 +37,7 @@ ALWAYS_INLINE void product_tile(float *c, size_t c_step, Strided a, const float 
         for (int v = 0; v < PANEL_VECS; v++) VEC(c + i * c_step + v * LANES) = sum[i][v];
 }
 
+// Out of line, so that the compiler has every register for it.
 // c[rows][PANEL] = a[rows][depth] b[depth][PANEL], added to c if `add`. rows is even.
 static __attribute__((noinline)) void product(float *c, size_t c_step, Strided a, const float *b,
                                               size_t b_step, int rows, int depth, bool add) {
