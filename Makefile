@@ -50,8 +50,8 @@ MPI_LIBS   ?= $(shell $(MPICC) --showme:link 2>/dev/null)
 DEFINES  := -I. -D_GNU_SOURCE -DREAL=$(REAL) -DBACKEND_NAME='"$(BACKEND)"' -DVERSION='"$(VERSION)"'
 WARNINGS := -Wall -Wextra -Wshadow $(if $(WERROR),-Werror)
 COMMON   := $(DEFINES) $(WARNINGS) $(MPI_CFLAGS) $(CPU_ARCH) $(SANITIZE) -pthread $(CPPFLAGS)
-# No -ffast-math: the order of sums is part of the result. These flags only allow vector code.
-MATH     := -ffp-contract=fast -fno-math-errno -fno-trapping-math
+# No -ffast-math: the order of sums is part of the result. These flags only help the vector code.
+MATH     := -ffp-contract=fast -fno-math-errno -fno-trapping-math -falign-loops=64
 COMPILE_C   := $(CC) -std=c11 $(COMMON) $(MATH) $(OPENMP) $(CFLAGS)
 COMPILE_CXX := $(CXX) -std=c++17 -Itests/emu/include $(COMMON) -Wno-unknown-pragmas \
                -fno-strict-aliasing $(CXXFLAGS)

@@ -68,6 +68,8 @@ static void choose_model_and_data(Trainer *t) {
 }
 
 static void show_plan(Trainer *t) {
+    device_use_threads(MAX(t->o.threads, 1));
+    t->data.shuffle = false;
     const char *problem = t->data.count ? windows_read(&t->data, t->window, 0) : NULL;
     if (problem) refuse("%s", problem);
     plan_print(&t->o, t->data.count ? t->window : NULL);
@@ -99,6 +101,18 @@ static void save(Trainer *t) {
     if (t->step > 0) run_save(t->run, &t->model.params, &t->optimizer, t->step);
 }
 
+// A bad token must stop all ranks together, so they look for one before any transfer starts.
+static void check_windows(Trainer *t, const Windows *windows, int64_t first, int count) {
+    Group dp = t->model.split.dp;
+    const char *problem = NULL;
+    for (int i = dp.index; i < count && !problem; i += dp.size)
+        problem = windows_read(windows, t->window, first + i);
+    if (!ranks_any(problem)) return;
+    save(t);
+    if (problem) refuse("%s", problem);
+    ranks_agree();
+}
+
 // Sums the mean loss of `count` windows from the `first` on, and with `differentiate` its gradient.
 // Data-parallel groups take turns at the windows, and the ranks of a group share each of theirs.
 // Returns the arithmetic that this rank's group did.
@@ -107,20 +121,11 @@ static double accumulate(Trainer *t, const Windows *windows, int64_t first, int 
     Model *m = &t->model;
     Group dp = m->split.dp;
 
-    // A bad token must stop all ranks together, so look for one before any transfer starts.
-    const char *problem = NULL;
-    for (int i = dp.index; i < count && !problem; i += dp.size)
-        problem = windows_read(windows, t->window, first + i);
-    if (ranks_any(problem)) {
-        save(t);
-        if (problem) refuse("%s", problem);
-        ranks_agree();
-    }
-
     double flops = 0;
     gradients_clear(&m->grads, count);
     for (int i = dp.index; i < count; i += dp.size) {
-        if ((problem = windows_read(windows, t->window, first + i))) crash("%s", problem);
+        const char *problem = windows_read(windows, t->window, first + i);
+        if (problem) crash("%s", problem); // it was fine when it was checked
         model_forward(m, t->window);
         model_loss(m, 1.0 / ((double)count * windows->seq_len), differentiate);
         if (differentiate) model_backward(m);
@@ -144,8 +149,10 @@ static void stop_on_bad_step(Trainer *t, Totals totals, int64_t first) {
          t->o.out && t->step ? " and the step before is saved" : "");
 }
 
+static int val_windows(const Trainer *t) { return MIN(t->o.val_windows, t->val.count); }
+
 static float validate(Trainer *t) {
-    accumulate(t, &t->val, 0, MIN(t->o.val_windows, t->val.count), false);
+    accumulate(t, &t->val, 0, val_windows(t), false);
     Totals totals = gradients_reduce_loss(&t->model.grads);
     return totals.out_of_range ? NAN : totals.loss;
 }
@@ -156,6 +163,7 @@ static void train_step(Trainer *t, bool traced) {
     const Options *o = &t->o;
     Model *m = &t->model;
     int64_t first = (int64_t)t->step * o->batch;
+    check_windows(t, &t->data, first, o->batch);
     if (traced) trace_start();
     double start = seconds_now();
 
@@ -169,7 +177,7 @@ static void train_step(Trainer *t, bool traced) {
                    t->step);
 
     double seconds = seconds_now() - start;
-    if (traced) trace_finish();
+    if (traced) trace_stop();
     StepRecord record = {.step = t->step,
                          .loss = totals.loss,
                          .grad_norm = totals.grad_norm,
@@ -187,6 +195,7 @@ static void train_step(Trainer *t, bool traced) {
 // Returns the exit status.
 static int train(Trainer *t, int last_step) {
     const Options *o = &t->o;
+    check_windows(t, &t->val, 0, val_windows(t));
     double saved_at = seconds_now();
     while (t->step < last_step) {
         train_step(t, o->trace && t->step + 1 == last_step);
@@ -203,6 +212,7 @@ static int train(Trainer *t, int last_step) {
             return STATUS_STOPPED;
         }
     }
+    if (o->trace) trace_write();
     return 0;
 }
 

@@ -24,17 +24,18 @@ size_t flash_workspace_bytes(int head_dim);
 void flash_forward(float *out, float *lse, Block block);
 
 // Adds the block's share to dq[rows][heads][head_dim], and writes what each query head gives to
-// the keys and values into dkv[rows][heads][2][head_dim]. lse is the final one, over all blocks.
-void flash_backward(float *dq, float *dkv, const real *dout, const float *lse, const float *delta,
-                    Block block);
+// the keys and values into head_dkv[rows][heads][2][head_dim]. lse is the final one, over all
+// blocks.
+void flash_backward(float *dq, float *head_dkv, const real *dout, const float *lse,
+                    const float *delta, Block block);
 
 // ---- Around the kernels: glue_cpu.c or glue_cuda.cu ----
 
 // delta[count] = the dot products of dout[count][head_dim] and out[count][head_dim]
 void flash_delta(float *delta, const real *dout, const real *out, size_t count, int head_dim);
 
-// sum[rows][kv_heads][2][head_dim] += dkv[rows][heads][2][head_dim], each group in head order
-void flash_fold(float *sum, const float *dkv, int rows, Heads h);
+// sum[rows][kv_heads][2][head_dim] += head_dkv[rows][heads][2][head_dim], each group in head order
+void flash_fold(float *sum, const float *head_dkv, int rows, Heads h);
 
 // to[cols][rows] = from[rows][cols], for cells of `cell_bytes`, a multiple of 4
 void transpose_cells(void *to, const void *from, int rows, int cols, size_t cell_bytes);

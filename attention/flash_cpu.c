@@ -134,7 +134,7 @@ static void backward_strip(const Tiles *t, Span keys, int first, int count) {
 }
 
 typedef struct {
-    float *dq, *dkv;
+    float *dq, *head_dkv;
     const float *dout, *lse, *delta;
 } Backward;
 
@@ -143,7 +143,7 @@ static void backward_queries(const Backward *x, const Block *b, Queries qs, Span
     if (all.lo >= all.hi) return;
     const Tiles t = my_tiles(b);
     int d = t.d;
-    float scale = 1 / sqrtf(d), *dkv = x->dkv + qs.head * 2 * d;
+    float scale = 1 / sqrtf(d), *head_dkv = x->head_dkv + qs.head * 2 * d;
     pack_spans(&t, b, qs);
     pack_transposed(t.q_t, b->q, qs, d, LOG2_E / sqrtf(d));
     pack_transposed(t.dout_t, x->dout, qs, d, 1);
@@ -162,10 +162,10 @@ static void backward_queries(const Backward *x, const Block *b, Queries qs, Span
         pack_keys(&t, qs, keys);
         for (int i = 0; i < qs.padded; i += STRIP) {
             prefetch_rows(qs.kv, qs.kv_step, 2 * d, (Span){keys.hi, all.hi}, i, STRIP);
-            prefetch_rows(dkv, qs.step * 2 * d, 2 * d, keys, i, STRIP);
+            prefetch_rows(head_dkv, qs.step * 2 * d, 2 * d, keys, i, STRIP);
             backward_strip(&t, keys, i, MIN(STRIP, qs.padded - i));
         }
-        float *dk = dkv + key * qs.step * 2 * d;
+        float *dk = head_dkv + key * qs.step * 2 * d;
         flush_keys(&t, dk, qs.step * 2 * d, t.dk, keys.hi - key, scale);
         flush_keys(&t, dk + d, qs.step * 2 * d, t.dv, keys.hi - key, 1);
     }
@@ -179,12 +179,12 @@ static void backward_queries(const Backward *x, const Block *b, Queries qs, Span
 
 // Rows are cut into bands. In round r, band i of the queries meets band i - r of the keys, so no
 // two tasks of a round add to the same row, and every sum has one order for any thread count.
-void flash_backward(float *dq, float *dkv, const real *dout, const float *lse, const float *delta,
-                    Block block) {
-    Backward x = {dq, dkv, dout, lse, delta};
-    int band = MIN(MAX(512, round_up(block.rows / 4, QUERIES)), 2048),
+void flash_backward(float *dq, float *head_dkv, const real *dout, const float *lse,
+                    const float *delta, Block block) {
+    Backward x = {dq, head_dkv, dout, lse, delta};
+    int band = MIN(MAX(1024, round_up(block.rows / 4, QUERIES)), 2048),
         bands = ceil_div(block.rows, band);
-    device_zero(dkv, sizeof(float) * block.rows * block.h.heads * 2 * block.h.head_dim);
+    device_zero(head_dkv, sizeof(float) * block.rows * block.h.heads * 2 * block.h.head_dim);
 #pragma omp parallel
     for (int round = 0; round < bands; round++) {
 #pragma omp for collapse(2) schedule(dynamic)

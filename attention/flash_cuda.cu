@@ -208,7 +208,7 @@ static DEVICE Span queries_of(const Block &b, int key) {
 // Here keys are the rows and queries the columns, so the tiles are P^T and dS^T.
 template <int D, int M, int N>
 static __global__ void __launch_bounds__(THREADS)
-    dkv_kernel(float *dkv, Upstream up, Block b, float scale) {
+    dkv_kernel(float *head_dkv, Upstream up, Block b, float scale) {
     auto &shared = *shared_memory<DkvTiles<D, M, N>>();
     Task<D> task{b};
     int first = task.tile * WARPS * M; // early keys are seen the most: start them
@@ -247,8 +247,8 @@ static __global__ void __launch_bounds__(THREADS)
     UNROLL for (int r = 0; r < M / 8; r++) {
         int row = mine + dk.row(r);
         if (row >= b.rows) continue;
-        dk.store_row(task.of(dkv, 2 * D).row(row), r, scale);
-        dv.store_row(task.of(dkv, 2 * D).row(row) + D, r, 1);
+        dk.store_row(task.of(head_dkv, 2 * D).row(row), r, scale);
+        dv.store_row(task.of(head_dkv, 2 * D).row(row) + D, r, 1);
     }
 }
 
@@ -270,10 +270,10 @@ static void forward(float *out, float *lse, Block b) {
 }
 
 template <int D>
-static void backward(float *dq, float *dkv, Upstream up, Block b) {
+static void backward(float *dq, float *head_dkv, Upstream up, Block b) {
     constexpr int M = D == 128 ? 16 : 32, DQ_N = D == 64 ? 32 : 64, DKV_N = D == 32 ? 64 : 32;
     launch_tiles<DqTiles<D, M, DQ_N>, M>(dq_kernel<D, M, DQ_N>, b, dq, up);
-    launch_tiles<DkvTiles<D, M, DKV_N>, M>(dkv_kernel<D, M, DKV_N>, b, dkv, up);
+    launch_tiles<DkvTiles<D, M, DKV_N>, M>(dkv_kernel<D, M, DKV_N>, b, head_dkv, up);
 }
 
 void flash_forward(float *out, float *lse, Block block) {
@@ -281,10 +281,10 @@ void flash_forward(float *out, float *lse, Block block) {
     (d == 32 ? forward<32> : d == 64 ? forward<64> : forward<128>)(out, lse, block);
 }
 
-void flash_backward(float *dq, float *dkv, const real *dout, const float *lse, const float *delta,
-                    Block block) {
+void flash_backward(float *dq, float *head_dkv, const real *dout, const float *lse,
+                    const float *delta, Block block) {
     int d = block.h.head_dim;
     (d == 32   ? backward<32>
      : d == 64 ? backward<64>
-               : backward<128>)(dq, dkv, {dout, lse, delta}, block);
+               : backward<128>)(dq, head_dkv, {dout, lse, delta}, block);
 }

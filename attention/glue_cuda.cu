@@ -21,19 +21,19 @@ void flash_delta(float *delta, const real *dout, const real *out, size_t count, 
     launch_each(delta_kernel, count * head_dim / 8, delta, dout, out, head_dim / 8);
 }
 
-static __global__ void fold_kernel(size_t eights, float *sum, const float *dkv, int width,
+static __global__ void fold_kernel(size_t eights, float *sum, const float *head_dkv, int width,
                                    int group) {
     size_t at = 8 * thread_index();
     if (at >= 8 * eights) return;
-    const float *from = dkv + at / width * group * width + at % width;
+    const float *from = head_dkv + at / width * group * width + at % width;
     Eight total = load(sum + at);
     for (int head = 0; head < group; head++) total = total + load(from + head * width);
     store(sum + at, total);
 }
 
-void flash_fold(float *sum, const float *dkv, int rows, Heads h) {
+void flash_fold(float *sum, const float *head_dkv, int rows, Heads h) {
     int width = 2 * h.head_dim;
-    launch_each(fold_kernel, (size_t)rows * h.kv_heads * width / 8, sum, dkv, width,
+    launch_each(fold_kernel, (size_t)rows * h.kv_heads * width / 8, sum, head_dkv, width,
                 h.heads / h.kv_heads);
 }
 

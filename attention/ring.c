@@ -62,38 +62,42 @@ void ring_plan(Ring *ring, const Split *split, Heads h, Memory *memory) {
     TAKE(memory, ring->kv_slots, split->ring.size > 1 ? n + 1 : 0, size.kv);
     TAKE(memory, ring->out, n, size.q);
     TAKE(memory, ring->dq, n, size.q);
-    TAKE(memory, ring->dkv_block, 2, size.q);
+    TAKE(memory, ring->head_dkv, 2, size.q);
     TAKE(memory, ring->dkv_sums, n + (split->ring.size > 1), size.kv);
     ring->workspace = memory_take(memory, flash_workspace_bytes(h.head_dim));
+}
+
+static Span *spans_at(const Ring *ring, int j, int step) {
+    const Split *split = ring->split;
+    return ring->spans + ((size_t)step * split->held_shards + j) * split->layout.shard_rows;
 }
 
 // The only place where it matters which shard is which.
 void ring_set_mask(Ring *ring, const int *document_starts) {
     const Split *split = ring->split;
     const Layout *layout = &split->layout;
-    size_t count = (size_t)layout->shards * split->held_shards * layout->shard_rows;
-    Span *spans = host_alloc(count, sizeof *spans), *next = spans;
+    int rows = layout->shard_rows;
+    Span *spans = host_alloc(rows, sizeof *spans);
     for (int step = 0; step < layout->shards; step++)
         for (int j = 0; j < split->held_shards; j++) {
             int shard = split->first_shard + j, key_shard = ring_key_shard(layout, shard, step);
-            for (int row = 0; row < layout->shard_rows; row++) {
+            for (int row = 0; row < rows; row++) {
                 int64_t position = layout_position(layout, shard, row);
-                *next++ = layout_span(layout, document_starts, position, key_shard);
+                spans[row] = layout_span(layout, document_starts, position, key_shard);
             }
+            device_upload(spans_at(ring, j, step), spans, rows * sizeof *spans);
         }
-    device_upload(ring->spans, spans, count * sizeof *spans);
     free(spans);
 }
 
 // What this rank's j-th shard of queries meets at a step.
 static Block block_at(const Conveyor *keys, const real *q, int j, int step) {
     const Ring *ring = keys->ring;
-    int rows = ring->split->layout.shard_rows;
-    return (Block){.rows = rows,
+    return (Block){.rows = ring->split->layout.shard_rows,
                    .h = ring->h,
                    .q = q + j * shard_sizes(ring).q,
                    .kv = held(keys, j, step),
-                   .spans = ring->spans + ((size_t)step * ring->split->held_shards + j) * rows,
+                   .spans = spans_at(ring, j, step),
                    .workspace = ring->workspace};
 }
 
@@ -131,10 +135,10 @@ void ring_backward(Ring *ring, real *dq, real *dkv, const real *dout, const floa
         if (step + 1 < steps) pass(&keys, step);
         for (int j = n - 1; j >= 0; j--) {
             trace_compute("attention backward");
-            flash_backward(ring->dq + j * size.q, ring->dkv_block, dout + j * size.q,
+            flash_backward(ring->dq + j * size.q, ring->head_dkv, dout + j * size.q,
                            lse + j * size.lse, delta + j * size.lse, block_at(&keys, q, j, step));
             if (j == 0) comm_wait(); // the first of the run is the one that comes over the wire
-            flash_fold(held(&sums, j, step), ring->dkv_block, ring->split->layout.shard_rows,
+            flash_fold(held(&sums, j, step), ring->head_dkv, ring->split->layout.shard_rows,
                        ring->h);
         }
         pass(&sums, step);

@@ -12,10 +12,10 @@ typedef struct {
     real *kv_slots;    // [held_shards + 1] shards of K/V passing through
     float *out;        // [rows][heads][head_dim] the online softmax's running output
     float *dq;         // [rows][heads][head_dim]
-    float *dkv_block;  // [shard_rows][heads][2][head_dim] one block's share
+    float *head_dkv;   // [shard_rows][heads][2][head_dim] one block's share
     float *dkv_sums;   // [held_shards + 1] shards of dK/dV on their way home
     void *workspace;   // the kernel's
-    double bytes_sent; // to other ranks, so far
+    double bytes_sent; // to other ranks so far, to check attention_bytes_sent by
 } Ring;
 
 void ring_plan(Ring *ring, const Split *split, Heads h, Memory *memory);

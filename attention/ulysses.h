@@ -8,7 +8,7 @@ typedef struct {
     Group group;
     int rows;          // that each rank owns
     char *staging;     // [ranks][rows][a rank's share of the widest row]
-    double bytes_sent; // to other ranks, so far
+    double bytes_sent; // to other ranks so far, to check attention_bytes_sent by
 } Ulysses;
 
 void ulysses_plan(Ulysses *u, const Split *split, size_t widest_row_bytes, Memory *memory);

@@ -37,7 +37,7 @@ static void all_reduce_from(Gradients *g, size_t offset) {
     }
 }
 
-// The one place in a step where the host waits for the device.
+// The host has run ahead of the device until here.
 static Totals read_totals(const Gradients *g) {
     float tail[TAIL_COUNT];
     device_download(tail, g->values + g->count, sizeof tail);

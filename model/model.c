@@ -42,20 +42,20 @@ static void add_norm_backward(Model *m, real *dx, const real *dy, const real *x,
 
 // ---- One layer ----
 // A branch writes its result into the next residual buffer, and the norm that follows adds the
-// stream to it. Going backward, d.x is the gradient of the stream, and each norm adds to it.
+// old residual to it. Going backward, d.x is the residual's gradient, and each norm adds to it.
 
-// The stream that is still to be added to a layer's x.
-static const real *stream_before(const Model *m, int layer, int row) {
+// The residual that is still to be added to a layer's x.
+static const real *residual_before(const Model *m, int layer, int row) {
     return layer > 0 ? activations_at(m, layer - 1, row).mid : NULL;
 }
 
-static void before_attention(Model *m, int layer, int row, const real *stream) {
+static void before_attention(Model *m, int layer, int row, const real *residual) {
     const LayerWeights *w = &m->params.layers[layer];
     const float *rotation = m->rotation + (size_t)row * m->config.head_dim;
     Activations a = activations_at(m, layer, row);
     int rows = m->split.slice_rows;
     trace_compute("qkv");
-    add_norm(m, a.x_norm, a.x, stream, w->attention_norm);           // [dim]
+    add_norm(m, a.x_norm, a.x, residual, w->attention_norm);         // [dim]
     linear(m, m->qkv, a.x_norm, w->qkv);                             // [heads + 2 kv_heads][d]
     rope_forward(a.q, a.kv, m->qkv, rotation, rows, m->attention.h); // [heads][d], [kv_heads][2][d]
 }
@@ -100,7 +100,7 @@ static void after_attention_backward(Model *m, int layer, int row) {
 
 static void layer_forward(Model *m, int l) {
     Activations a = activations_at(m, l, 0);
-    FOR_EACH_SLICE(m, row) before_attention(m, l, row, stream_before(m, l, row));
+    FOR_EACH_SLICE(m, row) before_attention(m, l, row, residual_before(m, l, row));
     attention_scatter(&m->attention, a.q, a.kv);
     attention_forward(&m->attention, a.attended, a.lse, a.q, a.kv);
     FOR_EACH_SLICE(m, row) after_attention(m, l, row, activations_at(m, l + 1, row).x);
@@ -149,7 +149,7 @@ void model_forward(Model *m, const int *window) {
     for (int l = 0; l < layers; l++) layer_forward(m, l);
     FOR_EACH_SLICE(m, row) {
         Activations a = activations_at(m, layers, row);
-        add_norm(m, a.x_norm, a.x, stream_before(m, layers, row), p->final_norm);
+        add_norm(m, a.x_norm, a.x, residual_before(m, layers, row), p->final_norm);
     }
 }
 

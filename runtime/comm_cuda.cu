@@ -25,6 +25,7 @@ static bool in_flight;
 // NCCL has none. A wait is numbered while it lasts and 0 otherwise, and another thread watches for
 // a number that stays. The compute stream waits for data. The host may be held up from a transfer's
 // start until that wait is queued: by NCCL as it connects, or by the driver as it loads a kernel.
+// Between steps it waits for the other hosts' votes.
 
 static double timeout;
 static unsigned waits;
@@ -43,17 +44,17 @@ static void check_transfers() {
     if (connected) NCCL(ncclCommGetAsyncError(communicator, &state));
     if (state != ncclInProgress) check_nccl(state, "a transfer");
 
-    static unsigned seen[2];
-    static double since[2];
+    static unsigned seen[3];
+    static double since[3];
     double limit = connected ? timeout : fmax(timeout, 300); // a large job is slow to start
-    unsigned now[2] = {*stream_wait, host_wait};
-    for (int i = 0; i < 2; i++) {
+    unsigned now[3] = {*stream_wait, host_wait, ranks_any_wait()};
+    for (int i = 0; i < COUNT(now); i++) {
         if (now[i] != seen[i] || !now[i]) since[i] = seconds_now();
         seen[i] = now[i];
         if (timeout > 0 && seconds_now() - since[i] > limit)
-            crash("a transfer did not end within --timeout %g seconds: a rank or the network is "
+            crash("a transfer did not end within %g seconds: a rank or the network is "
                   "stuck, or the run needs a longer --timeout",
-                  timeout);
+                  limit);
     }
 }
 

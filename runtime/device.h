@@ -24,7 +24,8 @@ typedef struct {
     double peak_flops; // 0 where unknown
 } Device;
 
-Device device_open(int threads); // collective; 0 threads means this rank's fair share
+Device device_open(int threads);      // collective; 0 threads means this rank's fair share
+void device_use_threads(int threads); // for a plan, which opens no device
 
 void *device_alloc(size_t bytes); // holds anything at first
 void device_free(void *memory);

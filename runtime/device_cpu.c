@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/sysinfo.h>
 
 #include "runtime/ranks.h"
 
@@ -71,12 +72,18 @@ static int fair_share_of_cores(void) {
     return MAX(1, (int)MIN(share, quota / world.host_size));
 }
 
+void device_use_threads(int threads) { omp_set_num_threads(threads); }
+
 Device device_open(int threads) {
     int share = fair_share_of_cores();
+    if (getenv("OMPI_MCA_orte_bound_at_launch") && share < get_nprocs() / world.host_size)
+        say("notice: mpirun has bound each rank to %d of this host's %d cores; `mpirun --bind-to "
+            "none` lets them use all",
+            share, get_nprocs());
     if (!threads) threads = share;
     openblas_set_num_threads(1); // its bits depend on its thread count; matmul_cpu.c threads itself
     omp_set_dynamic(false);
-    omp_set_num_threads(threads);
+    device_use_threads(threads);
     Device device = {.free_bytes = free_memory(), .sharers = world.host_size};
     snprintf(device.name, sizeof device.name, "CPU (OpenBLAS %s), %d thread%s per rank",
              openblas_get_corename(), threads, threads == 1 ? "" : "s");

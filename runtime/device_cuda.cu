@@ -8,7 +8,7 @@ const Backend backend = {BACKEND_NAME, "bf16", 8, {32, 64, 128}, 1 << 29};
 
 cudaStream_t compute_stream, transfer_stream;
 
-// Uploads wait their turn in this pinned memory, so the host need not wait with them.
+// Uploads wait their turn in this pinned memory, so the host waits only if it fills up.
 constexpr size_t STAGING_BYTES = 32 << 20;
 static char *staging;
 static size_t staged;
@@ -53,6 +53,8 @@ static void let_ranks_share_gpus() {
         "results, not for speed.");
 }
 
+void device_use_threads(int) {}
+
 Device device_open(int) {
     int count = 0;
     cudaError_t error = cudaGetDeviceCount(&count);
@@ -80,7 +82,7 @@ Device device_open(int) {
     size_t total;
     CUDA(cudaMemGetInfo(&device.free_bytes, &total));
     // Left for what NCCL and cuBLAS take on first use.
-    device.free_bytes -= MIN(device.free_bytes / 16, (size_t)device.sharers << 30);
+    device.free_bytes -= MIN(device.free_bytes / 16, (size_t)device.sharers * 2 << 30);
     device.peak_flops = peak_flops(properties.name) / device.sharers;
     snprintf(device.name, sizeof device.name, "%s", properties.name);
     return device;

@@ -21,13 +21,14 @@ Footprint footprint_of(const Config *config, const Split *split, bool recompute)
     return (Footprint){total, state.bytes, attention_bytes_sent(&m.attention)};
 }
 
-// The least power-of-two multiple of the CP degree at which --recompute fits, or 0.
+// The least CP degree, among doublings of this one, at which a ring with --recompute fits; or 0.
 static int degree_that_fits(const Options *o, int degree, double room) {
     SplitRequest request = o->split;
     request.method = ATTENTION_RING;
     request.dp = 1;
-    request.ulysses_degree = request.bitwise = request.chunk = 0;
+    request.ulysses_degree = request.chunk = 0;
     for (degree *= 2; degree <= MAX_RANKS; degree *= 2) {
+        if (request.bitwise) request.bitwise = round_up(request.bitwise, degree);
         Split split = split_make(&request, o->config.kv_heads, degree, 0);
         if (footprint_of(&o->config, &split, true).total <= room) return degree;
     }
@@ -44,16 +45,18 @@ void footprint_check(const Options *o, const Split *split, const Device *device)
         if (need.state > room)
             snprintf(advice, sizeof advice,
                      "every rank holds the whole model and optimizer (%s), so more ranks will not "
-                     "help: use a smaller model",
-                     bytes_text(need.state).text);
+                     "help: use a smaller model%s%s",
+                     bytes_text(need.state).text, split->bitwise ? ", or no --bitwise" : "",
+                     device->sharers > 1 ? ", or fewer ranks on one device" : "");
         else if (least <= room)
             snprintf(advice, sizeof advice, "--recompute would need %s per rank",
                      bytes_text(least).text);
         else if (degree)
             snprintf(advice, sizeof advice,
-                     "use a shorter --seq-len, or --recompute and a CP degree of %d with this much "
-                     "memory for each rank (see --plan %d)",
-                     degree, degree);
+                     "use a shorter --seq-len, or --recompute and a CP degree of %d as a ring%s, "
+                     "with this much memory for each rank (see --plan)",
+                     degree,
+                     split->bitwise % degree ? " (which --bitwise must be a multiple of)" : "");
         else
             snprintf(advice, sizeof advice, "use a shorter --seq-len or a smaller model");
         refuse("this run needs %s (%.0f bytes) for %d rank%s on one device of %s, and %s (%zu "

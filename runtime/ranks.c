@@ -19,6 +19,7 @@ static bool started;
 static MPI_Comm claims; // carries only the claims of crash()
 static pthread_t watcher;
 static atomic_bool stop_requested, terminated, ending;
+static atomic_uint any_wait;
 static pthread_mutex_t watch_lock = PTHREAD_MUTEX_INITIALIZER;
 static void (*watch_check)(void);
 
@@ -176,9 +177,14 @@ void crash(const char *format, ...) {
 
 void ranks_agree(void) { vote(0, ""); }
 
+unsigned ranks_any_wait(void) { return any_wait; }
+
 bool ranks_any(bool mine) {
+    static unsigned calls;
+    any_wait = ++calls;
     ranks_agree();
     if (started) MPI_Allreduce(MPI_IN_PLACE, &mine, 1, MPI_C_BOOL, MPI_LOR, MPI_COMM_WORLD);
+    any_wait = 0;
     return mine;
 }
 

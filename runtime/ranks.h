@@ -29,6 +29,7 @@ __attribute__((noreturn)) PRINTF_LIKE(1) void crash(const char *format, ...);
 
 PRINTF_LIKE(1) void say(const char *format, ...); // one whole, flushed line, from rank 0 only
 
+unsigned ranks_any_wait(void);         // numbers the ranks_any that this rank is in, or is 0
 bool ranks_stop_requested(void);       // has this rank had a SIGUSR1?
 void ranks_watch(void (*check)(void)); // calls check from another thread, every 50 ms
 

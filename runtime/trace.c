@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "runtime/ranks.h"
 
@@ -37,7 +38,11 @@ static FILE *open_file(const char *mode, void (*error)(const char *, ...)) {
 
 void trace_open(const char *name) {
     path = name;
-    if (world.rank == 0) fclose(open_file("a", refuse));
+    if (world.rank == 0) {
+        bool existed = access(path, F_OK) == 0;
+        fclose(open_file("a", refuse));
+        if (!existed) unlink(path); // the run may not get as far as its last step
+    }
     ranks_agree();
 }
 
@@ -105,9 +110,12 @@ static void write_file(const Interval *all, size_t per_rank) {
     if (ferror(file) | fclose(file)) fail("cannot write --trace %s: %s", path, strerror(errno));
 }
 
-void trace_finish(void) {
+void trace_stop(void) {
     trace_compute(NULL);
     trace_on = false;
+}
+
+void trace_write(void) {
     size_t *counts = ranks_gather(&mark_count, sizeof mark_count), most = 0;
     for (int rank = 0; rank < world.size; rank++) most = MAX(most, counts[rank]);
     Interval *mine = to_intervals(most), *all = ranks_gather(mine, most * sizeof *mine);

@@ -6,7 +6,8 @@ extern bool trace_on;
 
 void trace_open(const char *path); // collective: refuses a path that cannot be written
 void trace_start(void);            // collective, with the device idle
-void trace_finish(void);           // collective: writes the file
+void trace_stop(void);
+void trace_write(void); // collective: writes the file
 
 // Ends the lane's current span and starts the next. A NULL name leaves the lane idle.
 void trace_mark(Lane lane, const char *name, size_t bytes_sent);

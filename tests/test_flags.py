@@ -128,9 +128,17 @@ def test_version(backend):
     )
 
 
-@pytest.mark.skipif(not (BUILD / "cuda/train").exists(), reason="no nvcc, so no CUDA build")
+@pytest.mark.skipif(not (BUILD / "cuda/train").exists(), reason="no nvcc or no NCCL, so no CUDA build")
 @pytest.mark.skipif(has_gpu(), reason="there is a GPU here")
 def test_the_cuda_build_plans_without_a_gpu_and_says_that_it_found_none(text, tmp_path):
     assert json.loads(train("--plan 8 --json", "cuda").stdout)["backend"] == "cuda"
     assert "no CUDA GPU" in refused(f"--data {text} --out {tmp_path}/run", "cuda", 2, status=1)
     train(f"--data {text} {QUICK} --out {tmp_path}/run")
+
+
+def test_a_bad_token_far_into_the_validation_windows_is_found_before_any_step(tmp_path):
+    (tmp_path / "train.bin").write_bytes(bytes(1000))
+    (tmp_path / "val.bin").write_bytes(bytes(4_000_000) + b"\xff\xff" + bytes(1000))
+    flags = f"--data {tmp_path}/train.bin --val-data {tmp_path}/val.bin --val-windows 1000000"
+    assert "val.bin" in refused(f"{flags} {QUICK} --vocab 256 --out {tmp_path}/run", ranks=2)
+    assert read_log(tmp_path / "run") == []

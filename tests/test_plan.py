@@ -135,3 +135,11 @@ def test_the_refusal_names_what_would_fit(text):
     assert "--recompute would need" in refused(flags, "emu", env=device(1.2 * need))
     assert "a CP degree of 2 " in refused(flags, "emu", env=device(need))
     train(f"{flags} --recompute", "emu", env=device(1.1 * need))
+
+
+def test_the_plan_is_of_the_first_window_and_the_given_threads(tmp_path):
+    (tmp_path / "d.txt").write_bytes(b"a" * 8 + b"." * 800)
+    flags = f"--plan 2 --seq-len 8 --data {tmp_path}/d.txt --doc-token 46"
+    assert plan(flags)["pairs"] == [18, 18]
+    one, two, three = (plan(f"{flags} --threads {n}")["memory_bytes"][0] for n in (1, 2, 3))
+    assert three - two == two - one > 0 and plan(flags)["memory_bytes"][0] == one

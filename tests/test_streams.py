@@ -67,7 +67,7 @@ def test_large_messages_do_not_deadlock(tmp_path, text, ranks, backend):
         ("ncclSend:1:4", "rank 1 .*NCCL: .*ncclSend"),
         ("ncclCommGetAsyncError:2:2", "rank 2 .*NCCL: .*a transfer"),
         ("die:1:4", "another rank died"),
-        ("hang:1:4", "--timeout 1 "),
+        ("hang:1:4", "within 1 seconds"),
     ],
 )
 def test_one_failure_ends_all_ranks_with_one_line(text, failure, cause):

@@ -4,7 +4,7 @@ import json
 from itertools import pairwise
 
 import pytest
-from harness import BACKENDS, SMALL, read_log, train
+from harness import BACKENDS, SMALL, read_log, refused, train
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -31,3 +31,9 @@ def test_trace_of_a_ring(text, tmp_path, backend):
         else:
             assert (names[0], names[-1], names.count("embed")) == ("embed", "optimizer", 1)
             assert {"attention", "attention backward", "wait"} <= set(names)
+
+
+def test_a_trace_that_cannot_be_written_costs_no_checkpoint(text, tmp_path):
+    flags = f"--data {text} {SMALL} --seq-len 16 --steps 2 --out {tmp_path}"
+    assert "--trace" in refused(f"{flags} --trace /dev/full", ranks=2, status=1)
+    assert len(read_log(tmp_path)) == 2 and (tmp_path / "step-2").is_dir()
