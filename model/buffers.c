@@ -16,8 +16,8 @@ static Activations lay_out(const Model *m, Memory *memory, int layer, size_t row
     int kept = c->layers, cheap = m->recompute ? 1 : c->layers;
     Activations a = m->all;
 #define FIELD(name, copies, width)                                                                 \
-    (memory ? TAKE(memory, a.name, (copies) * rows, width)                                         \
-            : (a.name += (layer % (copies) * rows + row) * (width)))
+    (memory ? TAKE(memory, a.name, rows * (copies), width)                                         \
+            : (a.name += (rows * (layer % (copies)) + row) * (width)))
     FIELD(x, kept + 1, c->dim);
     FIELD(x_norm, m->recompute ? 1 : kept + 1, c->dim);
     FIELD(q, cheap, q);

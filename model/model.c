@@ -9,8 +9,10 @@
 #include "runtime/ranks.h"
 #include "runtime/trace.h"
 
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares `row`
 #define FOR_EACH_SLICE(m, row)                                                                     \
-    for (int row = 0; (row) < (m)->split.rows; (row) += (m)->split.slice_rows)
+    for (int row = 0; row < (m)->split.rows; row += (m)->split.slice_rows)
+// NOLINTEND(bugprone-macro-parentheses)
 
 // ---- Ops with a weight, on one slice ----
 

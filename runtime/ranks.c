@@ -146,6 +146,7 @@ void fail(const char *format, ...) {
 // claims cross in the post.
 static bool wins_claim(void) {
     if (claimed_by(MPI_ANY_SOURCE)) return false;
+    // NOLINTNEXTLINE(clang-analyzer-optin.mpi.MPI-Checker): a dead rank must not be waited for
     for (int rank = 0; rank < world.size; rank++) {
         MPI_Request request;
         MPI_Isend(NULL, 0, MPI_BYTE, rank, 0, claims, &request);

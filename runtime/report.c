@@ -1,5 +1,6 @@
 #include "runtime/report.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -27,7 +28,7 @@ Text count_text(double count) {
 
 static Text duration_text(double seconds) {
     Text t;
-    long long s = seconds + 0.5;
+    long long s = llround(seconds);
     snprintf(t.text, sizeof t.text, "%lld:%02d:%02d", s / 3600, (int)(s / 60 % 60), (int)(s % 60));
     return t;
 }

@@ -36,8 +36,8 @@ static FILE *open_file(const char *mode, void (*error)(const char *, ...)) {
     return file;
 }
 
-void trace_open(const char *name) {
-    path = name;
+void trace_open(const char *file_name) {
+    path = file_name;
     if (world.rank == 0) {
         bool existed = access(path, F_OK) == 0;
         fclose(open_file("a", refuse));

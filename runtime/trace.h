@@ -4,8 +4,8 @@
 
 extern bool trace_on;
 
-void trace_open(const char *path); // collective: refuses a path that cannot be written
-void trace_start(void);            // collective, with the device idle
+void trace_open(const char *file_name); // collective: refuses a path that cannot be written
+void trace_start(void);                 // collective, with the device idle
 void trace_stop(void);
 void trace_write(void); // collective: writes the file
 

@@ -128,7 +128,9 @@ def test_version(backend):
     )
 
 
-@pytest.mark.skipif(not (BUILD / "cuda/train").exists(), reason="no nvcc or no NCCL, so no CUDA build")
+@pytest.mark.skipif(
+    not (BUILD / "cuda/train").exists(), reason="no nvcc or no NCCL, so no CUDA build"
+)
 @pytest.mark.skipif(has_gpu(), reason="there is a GPU here")
 def test_the_cuda_build_plans_without_a_gpu_and_says_that_it_found_none(text, tmp_path):
     assert json.loads(train("--plan 8 --json", "cuda").stdout)["backend"] == "cuda"

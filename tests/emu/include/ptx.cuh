@@ -27,6 +27,7 @@ inline uint32_t round_to_bf16(float x) {
 template <typename... Params, typename... Args>
 void launch_on(cudaStream_t stream, void (*kernel)(Params...), dim3 grid, int threads,
                size_t shared_bytes, Args... args) {
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): an argument may be a pointer
     static_assert((sizeof(Params) + ... + 0) <= 4096, "a kernel takes 4 KiB of arguments at most");
     std::tuple<Params...> params(args...);
     std::apply([](const auto &...each) { (emu::check_argument(each), ...); }, params);
