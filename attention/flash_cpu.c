@@ -1,5 +1,5 @@
-// Flash attention on the CPU. Queries lie along the vector lanes, a panel of them at a time, so
-// scores are [key][query]. The softmax then needs no sum across lanes, and any head size works.
+// Flash attention on the CPU. Queries lie along the vector lanes, a strip of them at a time, so
+// scores are [key][query] and the softmax needs no sum across lanes.
 #include "attention/flash.h"
 
 #include <math.h>
@@ -13,47 +13,58 @@ size_t flash_workspace_bytes(int head_dim) {
 
 // ---- Scores ----
 
-// The rows of the packed tile `keys` that `count` queries from i on may see, widened to even ends.
-static Span visible(const Tiles *t, Span keys, int i, int count) {
-    Span seen = overlap(keys, (Span){t->lo[i], t->hi[i + count - 1]});
-    if (seen.lo >= seen.hi) return (Span){0, 0};
-    return (Span){(seen.lo - keys.lo) & ~1, (seen.hi - keys.lo + 1) & ~1};
+// Where a strip of queries meets the packed keys.
+typedef struct {
+    int query, key; // the first of each, in the packed arrays
+    Extent size;    // without keys if they do not meet
+} Strip;
+
+static Strip strip_at(const Tiles *t, Queries qs, Span keys, int query) {
+    int count = MIN(STRIP, qs.padded - query);
+    Span seen = overlap(keys, (Span){t->lo[query], t->hi[query + count - 1]});
+    if (seen.lo >= seen.hi) return (Strip){0};
+    int key = (seen.lo - keys.lo) / TILE_ROWS * TILE_ROWS;
+    return (Strip){query, key, {round_up(seen.hi - keys.lo, TILE_ROWS) - key, count, t->wide}};
 }
 
-// s[seen][PANEL] = the scores of the panel of queries from i on, in base 2, or -inf outside a span.
-ALWAYS_INLINE void scores(float *s, size_t step, const Tiles *t, Span keys, Span seen, int i) {
-    Strided k = {t->k + seen.lo * t->key_step, t->key_step, 1};
-    int count = seen.hi - seen.lo, first = keys.lo + seen.lo;
-    product(s, step, k, t->q_t + i * t->d, PANEL, count, t->d, false);
-    if (t->lo[i + PANEL - 1] <= first && first + count <= MIN(t->hi[i], keys.hi)) return;
-    for (int j = 0; j < count; j++)
-        for (int v = 0; v < PANEL; v += LANES) {
+// p = the strip's scores in base 2, or -inf outside a span.
+static void scores(const Tiles *t, Span keys, Strip s) {
+    dot_rows(t->p, t->k + s.key * PANEL, t->q_t + s.query * t->wide, s.size);
+    const int *lo = t->lo + s.query, *hi = t->hi + s.query;
+    int first = keys.lo + s.key;
+    if (lo[s.size.queries - 1] <= first && first + s.size.keys <= MIN(hi[0], keys.hi)) return;
+    for (int j = 0; j < s.size.keys; j++)
+        for (int i = 0; i < s.size.queries; i += LANES) {
             int key = first + j < keys.hi ? first + j : -1;
-            Mask inside = (*(Mask *)(t->lo + i + v) <= key) & (*(Mask *)(t->hi + i + v) > key);
-            VEC(s + j * step + v) = choose(inside, VEC(s + j * step + v), splat(-INFINITY));
+            Mask inside = (*(Mask *)(lo + i) <= key) & (*(Mask *)(hi + i) > key);
+            VEC(t->p + j * STRIP + i) = choose(inside, VEC(t->p + j * STRIP + i), splat(-INFINITY));
         }
 }
 
 // ---- Forward ----
 
+static void scale_row(const Tiles *t, int query, float factor) {
+    for (int j = 0; j < t->wide; j += LANES) VEC(in_panels(t->sum, QUERIES, query, j)) *= factor;
+}
+
 // The online softmax, for a vector of queries. So far their output is sum / total, with weights
 // 2^(score - top). This raises top to cover the new scores, shrinks what is there to match, and
 // turns the scores into weights.
-static void soften(float *s, int keys, float *top, float *total, float *sum, int d) {
-    Vec even = VEC(top), odd = even;
+NEVER_INLINE void soften(const Tiles *t, float *s, int query, int keys) {
+    Vec top = VEC(t->top + query), even = top, odd = top;
     for (int j = 0; j < keys; j += 2) {
-        even = vec_max(even, VEC(s + j * PANEL));
-        odd = vec_max(odd, VEC(s + (j + 1) * PANEL));
+        even = vec_max(even, VEC(s + j * STRIP));
+        odd = vec_max(odd, VEC(s + (j + 1) * STRIP));
     }
     Vec new_top = vec_max(even, odd), added = {0};
     Vec base = choose(new_top > -INFINITY, new_top, splat(0)); // a query may have seen no key yet
     for (int j = 0; j < keys; j++)
-        added += VEC(s + j * PANEL) = vec_exp2(VEC(s + j * PANEL) - base);
-    Vec shrink = vec_exp2(VEC(top) - base);
-    VEC(top) = new_top;
-    VEC(total) = VEC(total) * shrink + added;
-    if (vec_sum(1 - shrink) == 0) return; // the usual case, after the first few tiles
-    for (int j = 0; j < d; j++) VEC(sum + j * PANEL) *= shrink;
+        added += VEC(s + j * STRIP) = vec_exp2(VEC(s + j * STRIP) - base);
+    Vec shrink = vec_exp2(top - base);
+    VEC(t->top + query) = new_top;
+    VEC(t->total + query) = VEC(t->total + query) * shrink + added;
+    for (int i = 0; i < LANES; i++)
+        if (shrink[i] != 1) scale_row(t, query + i, shrink[i]); // seldom, after the first tiles
 }
 
 static void forward_queries(float *out, float *lse, const Block *b, Queries qs) {
@@ -62,32 +73,31 @@ static void forward_queries(float *out, float *lse, const Block *b, Queries qs) 
     const Tiles t = my_tiles(b);
     int d = t.d;
     pack_spans(&t, b, qs);
-    pack_transposed(t.q_t, b->q, qs, d, LOG2_E / sqrtf(d));
+    pack_queries(&t, t.q, b->q, qs);
+    transpose(&t, t.q_t, t.q, qs, LOG2_E / sqrtf(d));
     // Earlier blocks count as one key, whose score is lse and whose value is the output so far.
-    pack_transposed(t.sum_t, out, qs, d, 1);
+    pack_queries(&t, t.sum, out, qs);
     pack_scalars(t.top, lse, qs, 0);
     for (int i = 0; i < qs.padded; i++) t.total[i] = 1;
 
     for (int key = all.lo; key < all.hi; key += KEYS) {
         Span keys = {key, MIN(key + KEYS, all.hi)};
         pack_keys(&t, qs, keys);
-        for (int i = 0; i < qs.count; i += PANEL) {
-            Span seen = visible(&t, keys, i, PANEL);
-            int count = seen.hi - seen.lo;
-            if (!count) continue;
-            prefetch_rows(qs.kv, qs.kv_step, 2 * d, (Span){keys.hi, all.hi}, i, PANEL);
-            scores(t.p, PANEL, &t, keys, seen, i);
-            for (int v = 0; v < PANEL; v += LANES)
-                soften(t.p + v, count, t.top + i + v, t.total + i + v, t.sum_t + i * d + v, d);
-            Strided v_t = {t.v + seen.lo * t.key_step, 1, t.key_step};
-            product(t.sum_t + i * d, PANEL, v_t, t.p, PANEL, d, count, true); // out += P V
+        for (int query = 0; query < qs.count; query += STRIP) {
+            Strip s = strip_at(&t, qs, keys, query);
+            if (!s.size.keys) continue;
+            scores(&t, keys, s);
+            for (int i = 0; i < s.size.queries; i += LANES)
+                soften(&t, t.p + i, query + i, s.size.keys);
+            add_to_queries(t.sum + query * PANEL, t.p, t.v + s.key * PANEL, s.size); // out += P V
         }
     }
     for (int i = 0; i < qs.count; i++) {
         if (t.lo[i] >= t.hi[i]) continue;
         size_t at = qs.at + i * qs.step;
-        const float *column = element(t.sum_t, d, i, 0), share = 1 / t.total[i];
-        for (int j = 0; j < d; j++) out[at * d + j] = column[j * PANEL] * share;
+        float share = 1 / t.total[i];
+        for (int j = 0; j < d; j += LANES)
+            store(out + at * d + j, VEC(in_panels(t.sum, QUERIES, i, j)) * share, d - j);
         lse[at] = t.top[i] + log2f(t.total[i]);
     }
 }
@@ -102,35 +112,21 @@ void flash_forward(float *out, float *lse, Block block) {
 
 // ---- Backward ----
 
-// All five products, for `count` queries from `first` on against one packed tile of keys.
-static void backward_strip(const Tiles *t, Span keys, int first, int count) {
-    Span seen = visible(t, keys, first, count);
-    int d = t->d, n = seen.hi - seen.lo;
-    if (!n) return;
-    Strided v = {t->v + seen.lo * t->key_step, t->key_step, 1};
-    Strided k_t = {t->k + seen.lo * t->key_step, 1, t->key_step};
-    for (int i = first; i < first + count; i += PANEL) {
-        float *p = t->p + (i - first), *ds = t->ds + (i - first);
-        scores(p, STRIP, t, keys, seen, i);                           // S = Q K^T
-        product(ds, STRIP, v, t->dout_t + i * d, PANEL, n, d, false); // dP = dO V^T
-        for (int lane = 0; lane < PANEL; lane += LANES) {
-            Vec lse = VEC(t->lse + i + lane), delta = VEC(t->delta + i + lane);
-            for (int at = lane; at < n * STRIP; at += STRIP) {
-                Vec weight = VEC(p + at) = vec_exp2(VEC(p + at) - lse); // P
-                VEC(ds + at) = weight * (VEC(ds + at) - delta);         // dS
-            }
+static void backward_strip(const Tiles *t, Span keys, Strip s) {
+    size_t key = s.key * PANEL, query = s.query * PANEL;
+    scores(t, keys, s);                                                 // S = Q K^T
+    dot_rows(t->ds, t->v + key, t->dout_t + s.query * t->wide, s.size); // dP = dO V^T
+    float *p = t->p, *ds = t->ds;
+    for (int i = 0; i < s.size.queries; i += LANES) {
+        Vec lse = VEC(t->lse + s.query + i), delta = VEC(t->delta + s.query + i);
+        for (int at = i; at < s.size.keys * STRIP; at += STRIP) {
+            Vec weight = VEC(p + at) = vec_exp2(VEC(p + at) - lse); // P
+            VEC(ds + at) = weight * (VEC(ds + at) - delta);         // dS
         }
-        product(t->sum_t + i * d, PANEL, k_t, ds, STRIP, d, n, true); // dQ += dS K
     }
-    Strided p = {t->p, STRIP, 1}, ds = {t->ds, STRIP, 1};
-    for (int j = 0; j < t->wide; j += PANEL) { // dV += P^T dO
-        float *dv = t->dv + j * KEYS + seen.lo * PANEL;
-        product(dv, PANEL, p, t->dout + j * QUERIES + first * PANEL, PANEL, n, count, true);
-    }
-    for (int j = 0; j < t->wide; j += PANEL) { // dK += dS^T Q
-        float *dk = t->dk + j * KEYS + seen.lo * PANEL;
-        product(dk, PANEL, ds, t->q + j * QUERIES + first * PANEL, PANEL, n, count, true);
-    }
+    add_to_keys(t->dv + key, p, t->dout + query, s.size);   // dV += P^T dO
+    add_to_keys(t->dk + key, ds, t->q + query, s.size);     // dK += dS^T Q
+    add_to_queries(t->sum + query, ds, t->k + key, s.size); // dQ += dS K
 }
 
 typedef struct {
@@ -145,36 +141,30 @@ static void backward_queries(const Backward *x, const Block *b, Queries qs, Span
     int d = t.d;
     float scale = 1 / sqrtf(d), *head_dkv = x->head_dkv + qs.head * 2 * d;
     pack_spans(&t, b, qs);
-    pack_transposed(t.q_t, b->q, qs, d, LOG2_E / sqrtf(d));
-    pack_transposed(t.dout_t, x->dout, qs, d, 1);
-    pack_rows(&t, t.q, b->q, qs);
-    pack_rows(&t, t.dout, x->dout, qs);
+    pack_queries(&t, t.q, b->q, qs);
+    transpose(&t, t.q_t, t.q, qs, LOG2_E / sqrtf(d));
+    pack_queries(&t, t.dout, x->dout, qs);
+    transpose(&t, t.dout_t, t.dout, qs, 1);
     pack_scalars(t.lse, x->lse, qs, INFINITY);
     pack_scalars(t.delta, x->delta, qs, 0);
     for (int i = 0; i < qs.count; i++)
         if (t.lo[i] >= t.hi[i]) t.lse[i] = INFINITY; // no weights, even if its lse is -inf
-    memset(t.sum_t, 0, qs.padded * d * sizeof(float));
-    memset(t.dk, 0, KEYS * t.wide * sizeof(float));
-    memset(t.dv, 0, KEYS * t.wide * sizeof(float));
+    zero_panels(&t, t.sum, QUERIES, qs.padded);
 
     for (int key = all.lo; key < all.hi; key += KEYS) {
         Span keys = {key, MIN(key + KEYS, all.hi)};
         pack_keys(&t, qs, keys);
-        for (int i = 0; i < qs.padded; i += STRIP) {
-            prefetch_rows(qs.kv, qs.kv_step, 2 * d, (Span){keys.hi, all.hi}, i, STRIP);
-            prefetch_rows(head_dkv, qs.step * 2 * d, 2 * d, keys, i, STRIP);
-            backward_strip(&t, keys, i, MIN(STRIP, qs.padded - i));
+        zero_panels(&t, t.dk, KEYS, KEYS);
+        zero_panels(&t, t.dv, KEYS, KEYS);
+        for (int query = 0; query < qs.count; query += STRIP) {
+            Strip s = strip_at(&t, qs, keys, query);
+            if (s.size.keys) backward_strip(&t, keys, s);
         }
         float *dk = head_dkv + key * qs.step * 2 * d;
-        flush_keys(&t, dk, qs.step * 2 * d, t.dk, keys.hi - key, scale);
-        flush_keys(&t, dk + d, qs.step * 2 * d, t.dv, keys.hi - key, 1);
+        add_rows(&t, dk, qs.step * 2 * d, t.dk, KEYS, keys.hi - key, scale);
+        add_rows(&t, dk + d, qs.step * 2 * d, t.dv, KEYS, keys.hi - key, 1);
     }
-    for (int i = 0; i < qs.count; i++) {
-        const float *column = element(t.sum_t, d, i, 0);
-        float *dq = x->dq + (qs.at + i * qs.step) * d;
-        if (i + 8 < qs.count) prefetch(dq + 8 * qs.step * d, d);
-        for (int j = 0; j < d; j++) dq[j] += column[j * PANEL] * scale;
-    }
+    add_rows(&t, x->dq + qs.at * d, qs.step * d, t.sum, QUERIES, qs.count, scale);
 }
 
 // Rows are cut into bands. In round r, band i of the queries meets band i - r of the keys, so no
@@ -182,8 +172,7 @@ static void backward_queries(const Backward *x, const Block *b, Queries qs, Span
 void flash_backward(float *dq, float *head_dkv, const real *dout, const float *lse,
                     const float *delta, Block block) {
     Backward x = {dq, head_dkv, dout, lse, delta};
-    int band = MIN(MAX(1024, round_up(block.rows / 4, QUERIES)), 2048),
-        bands = ceil_div(block.rows, band);
+    int band = block.rows > 4 * QUERIES ? 2 * QUERIES : QUERIES, bands = ceil_div(block.rows, band);
     device_zero(head_dkv, sizeof(float) * block.rows * block.h.heads * 2 * block.h.head_dim);
 #pragma omp parallel
     for (int round = 0; round < bands; round++) {

@@ -1,24 +1,16 @@
-// How flash_cpu.c copies queries and keys into a thread's cache, laid out for product().
+// How flash_cpu.c copies queries and keys into a thread's cache, laid out for product_cpu.h.
 #pragma once
 #include <omp.h>
 
 #include "attention/flash.h"
 #include "attention/product_cpu.h"
 
-enum {
-    QUERIES = 512, // packed at once, and kept in the second-level cache
-    KEYS = 96,     // packed at once, for all those queries
-    STRIP = 64,    // queries whose dK and dV are summed in registers
-};
-
 // One thread's copies. d is the head size; `wide` is d in whole panels.
 typedef struct {
     int d, wide;
-    int key_step;                     // from one key to the next
-    float *q_t, *dout_t, *sum_t;      // [QUERIES / PANEL][d][PANEL]; the sum is the output or dQ
-    float *q, *dout;                  // [wide / PANEL][QUERIES][PANEL]
-    float *k, *v;                     // [KEYS][key_step]
-    float *dk, *dv;                   // [wide / PANEL][KEYS][PANEL]
+    float *q, *dout, *sum;            // [QUERIES][wide] in panels; the sum is the output or dQ
+    float *q_t, *dout_t;              // [QUERIES / PANEL][wide][PANEL]
+    float *k, *v, *dk, *dv;           // [KEYS][wide] in panels
     float *p, *ds;                    // [KEYS][STRIP]
     float *top, *total, *lse, *delta; // [QUERIES]
     int *lo, *hi;                     // [QUERIES]
@@ -31,13 +23,12 @@ static void *carve(Tiles *t, char *base, int count) {
 }
 
 static Tiles tiles_at(char *base, int d) {
-    // One more cache line per key keeps a column of keys from falling into a few cache sets.
-    Tiles t = {.d = d, .wide = round_up(d, PANEL), .key_step = round_up(d, 32) + 16};
-    float **per_query[] = {&t.q_t, &t.dout_t, &t.sum_t, &t.q, &t.dout};
+    Tiles t = {.d = d, .wide = round_up(d, PANEL)};
+    float **per_query[] = {&t.q_t, &t.sum, &t.dout_t, &t.q, &t.dout};
     float **per_key[] = {&t.k, &t.v, &t.dk, &t.dv};
     float **scalars[] = {&t.top, &t.total, &t.lse, &t.delta};
     for (int i = 0; i < COUNT(per_query); i++) *per_query[i] = carve(&t, base, QUERIES * t.wide);
-    for (int i = 0; i < COUNT(per_key); i++) *per_key[i] = carve(&t, base, KEYS * t.key_step);
+    for (int i = 0; i < COUNT(per_key); i++) *per_key[i] = carve(&t, base, KEYS * t.wide);
     for (int i = 0; i < COUNT(scalars); i++) *scalars[i] = carve(&t, base, QUERIES);
     t.p = carve(&t, base, KEYS * STRIP);
     t.ds = carve(&t, base, KEYS * STRIP);
@@ -93,62 +84,63 @@ static void pack_scalars(float *to, const float *from, Queries qs, float padding
     for (int i = 0; i < qs.padded; i++) to[i] = i < qs.count ? from[qs.at + i * qs.step] : padding;
 }
 
-// Query i's element j, in a transposed array.
-static float *element(float *transposed, int d, int i, int j) {
-    return transposed + (i / PANEL * d + j) * PANEL + i % PANEL;
+// Element (i, j) of a matrix of `rows` rows in panels.
+static float *in_panels(float *matrix, int rows, int i, int j) {
+    return matrix + ((unsigned)j / PANEL * rows + i) * PANEL + (unsigned)j % PANEL;
+}
+
+static void zero_panels(const Tiles *t, float *matrix, int rows, int count) {
+    for (int j = 0; j < t->wide; j += PANEL)
+        memset(matrix + j * rows, 0, count * PANEL * sizeof *matrix);
 }
 
 // A head's rows lie too far apart for the processor to fetch ahead by itself.
+enum { AHEAD = 8 }; // rows
 ALWAYS_INLINE void prefetch(const float *row, int width) {
-    for (int j = 0; j < width; j += 16) __builtin_prefetch(row + j, 0, 2);
+    for (int j = 0; j < width; j += 16) __builtin_prefetch(row + j);
 }
 
-static void pack_transposed(float *to, const float *from, Queries qs, int d, float scale) {
-    memset(to + (qs.padded - PANEL) * d, 0, PANEL * d * sizeof *to);
-    for (int i = 0; i < qs.count; i++) {
-        const float *row = from + (qs.at + i * qs.step) * d;
-        if (i + 8 < qs.count) prefetch(row + 8 * qs.step * d, d);
-        float *column = element(to, d, i, 0);
-        for (int j = 0; j < d; j++) column[j * PANEL] = row[j] * scale;
+// Copies `count` rows that lie `step` apart into panels, with zeros up to `padded` rows.
+static void pack_rows(const Tiles *t, float *to, int rows, const float *from, size_t step,
+                      int count, int padded) {
+    int d = t->d, wide = t->wide;
+    for (int i = 0; i < padded; i++) {
+        if (i + AHEAD < count) prefetch(from + (i + AHEAD) * step, d);
+        for (int j = 0; j < wide; j += LANES)
+            VEC(in_panels(to, rows, i, j)) =
+                i < count && j < d ? load(from + i * step + j, d - j, 0) : splat(0);
     }
 }
 
-static void pack_rows(const Tiles *t, float *to, const float *from, Queries qs) {
-    for (int i = 0; i < qs.padded; i++)
-        for (int j = 0; j < t->wide; j += LANES)
-            VEC(to + (j / PANEL * QUERIES + i) * PANEL + j % PANEL) =
-                i < qs.count && j < t->d
-                    ? load(from + (qs.at + i * qs.step) * t->d + j, t->d - j, 0)
-                    : splat(0);
+// The way back: to += scale * from.
+static void add_rows(const Tiles *t, float *to, size_t step, float *from, int rows, int count,
+                     float scale) {
+    int d = t->d;
+    for (int i = 0; i < count; i++, to += step) {
+        if (i + AHEAD < count) prefetch(to + AHEAD * step, d);
+        for (int j = 0; j < d; j += LANES)
+            store(to + j, load(to + j, d - j, 0) + scale * VEC(in_panels(from, rows, i, j)), d - j);
+    }
 }
 
-// Products take an even number of keys, so an odd tile ends with a key of zeros.
+static void pack_queries(const Tiles *t, float *to, const float *from, Queries qs) {
+    pack_rows(t, to, QUERIES, from + qs.at * t->d, qs.step * t->d, qs.count, qs.padded);
+}
+
+// to[QUERIES / PANEL][wide][PANEL] = scale * from, which is in panels.
+static void transpose(const Tiles *t, float *to, float *from, Queries qs, float scale) {
+    for (int i = 0; i < qs.padded; i += PANEL)
+        for (int j = 0; j < t->wide; j += PANEL, to += PANEL * PANEL) {
+            const float *square = in_panels(from, QUERIES, i, j);
+            for (int a = 0; a < PANEL; a++)
+                for (int b = 0; b < PANEL; b++) to[a * PANEL + b] = scale * square[b * PANEL + a];
+        }
+}
+
 static void pack_keys(const Tiles *t, Queries qs, Span keys) {
-    int d = t->d, count = keys.hi - keys.lo;
-    for (int i = 0; i < round_up(count, 2); i++) {
-        const float *from = qs.kv + (keys.lo + i) * qs.kv_step;
-        for (int j = 0; j < d; j += LANES) {
-            VEC(t->k + i * t->key_step + j) = i < count ? load(from + j, d - j, 0) : splat(0);
-            VEC(t->v + i * t->key_step + j) = i < count ? load(from + d + j, d - j, 0) : splat(0);
-        }
-    }
+    int count = keys.hi - keys.lo, padded = round_up(count, TILE_ROWS);
+    const float *from = qs.kv + keys.lo * qs.kv_step;
+    pack_rows(t, t->k, KEYS, from, qs.kv_step, count, padded);
+    pack_rows(t, t->v, KEYS, from + t->d, qs.kv_step, count, padded);
     comm_poll();
-}
-
-// The work on `count` queries from i on also fetches their share of the rows needed next.
-ALWAYS_INLINE void prefetch_rows(const float *array, size_t step, int width, Span next, int i,
-                                 int count) {
-    int end = MIN(next.hi, next.lo + (i + count) * KEYS / QUERIES);
-    for (int row = next.lo + i * KEYS / QUERIES; row < end; row++)
-        prefetch(array + row * step, width);
-}
-
-// Adds a finished tile of dK or dV to its rows of dkv, and clears it for the next.
-static void flush_keys(const Tiles *t, float *to, size_t step, float *tile, int keys, float scale) {
-    for (int i = 0; i < keys; i++, to += step)
-        for (int j = 0; j < t->d; j += LANES) {
-            Vec x = VEC(tile + (j / PANEL * KEYS + i) * PANEL + j % PANEL);
-            store(to + j, load(to + j, t->d - j, 0) + x * scale, t->d - j);
-        }
-    memset(tile, 0, KEYS * t->wide * sizeof *tile);
 }

@@ -35,6 +35,20 @@ static inline Vec choose(Mask m, Vec yes, Vec no) {
 
 static inline Vec vec_max(Vec a, Vec b) { return NATIVE_MAX(a, b); } // b, if either is NaN
 
+// a b + sum, just where it stands. In an unrolled loop GCC would reorder these until sums spill.
+static inline Vec vec_fma(float a, Vec b, Vec sum) {
+#if defined(__FMA__)
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(splat(a)), "v"(b));
+#elif defined(__aarch64__)
+    __asm__ volatile("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(a), "w"(b));
+#elif defined(__SSE__)
+    __asm__ volatile("" : "=x"(sum) : "0"(a * b + sum));
+#else
+    sum += a * b;
+#endif
+    return sum;
+}
+
 static inline float vec_sum(Vec x) {
     float sum = 0;
     for (int i = 0; i < LANES; i++) sum += x[i];

@@ -128,7 +128,7 @@ static void test_flash(void) {
             flash_case(near[i], (Heads){near[i] < 100 ? 3 : 1, 1, sizes[s]},
                        patterns[(i + s) % COUNT(patterns)], false);
     if (test_small) return;
-    // And of the CPU kernel's blocks and bands.
+    // Longer ones.
     const int far[] = {511, 512, 513, 1023, 1024, 1025, 1300, 2049};
     for (int i = 0; i < COUNT(far); i++)
         flash_case(far[i], (Heads){2, 1 + i % 2, head_size(4 + 2 * i % 6, sizes[i % 3])},
@@ -136,6 +136,14 @@ static void test_flash(void) {
     flash_case(1100, (Heads){1, 1, 64}, "c", false);
     flash_case(1030, (Heads){1, 1, 128}, "d", false);
     flash_case(1030, (Heads){1, 1, head_size(8, 32)}, "f", false);
+    if (IS_BF16) return;
+    // The edges of the CPU kernel's strips, key tiles, runs of queries, and narrow and wide bands.
+    const int edges[] = {47, 48, 49, 95, 96, 97, 1055, 1056, 1057, 2113, 4225};
+    for (int i = 0; i < COUNT(edges); i++) {
+        Heads h = {1, 1, edges[i] < 2000 ? 34 : 2};
+        flash_case(edges[i], h, "f", false);
+        flash_case(edges[i], h, edges[i] < 2000 ? "rd" : "d", false);
+    }
 }
 
 // ---- The all-to-all ----
