@@ -1,5 +1,6 @@
 // Kernels over flat arrays, for gradients and the optimizer: update_cpu.c or update_cuda.cu.
-// The order of every sum depends on the count alone.
+// The order of every sum depends on the count alone. CUDA: except in sum_into, an array of four or
+// more elements starts on a multiple of 16 bytes.
 #pragma once
 #include "runtime/device.h"
 

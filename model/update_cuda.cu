@@ -4,6 +4,31 @@ extern "C" {
 #include "model/update.h"
 }
 
+// Elements `at` to `at` + 3 of an array of any length, moved 16 bytes at a time. Those past the end
+// read as zeros and are not written.
+template <typename T>
+struct alignas(16) Four {
+    T x[4];
+};
+
+template <typename T>
+static __device__ Four<T> load_four(const T *array, size_t at, size_t count) {
+    if (at + 4 <= count) return *(const Four<T> *)(array + at);
+    Four<T> four = {};
+    for (int j = 0; j < 3; j++)
+        if (at + j < count) four.x[j] = array[at + j];
+    return four;
+}
+
+template <typename T>
+static __device__ void store_four(T *array, size_t at, size_t count, Four<T> four) {
+    if (at + 4 <= count)
+        *(Four<T> *)(array + at) = four;
+    else
+        for (int j = 0; j < 3; j++)
+            if (at + j < count) array[at + j] = four.x[j];
+}
+
 constexpr int REDUCE_BYTES = sizeof(double) * (BLOCK / WARP);
 
 // The sum of term(i) over this block's share of i < count.
@@ -25,7 +50,11 @@ void sum_into(float *total, const float *x, size_t count, double scale) {
 }
 
 static __global__ void squares_kernel(double *partials, const float *x, size_t count) {
-    double sum = block_sum(count, [=](size_t i) { return (double)x[i] * x[i]; });
+    double sum = block_sum((count + 3) / 4, [=](size_t i) {
+        double squares = 0;
+        for (double term : load_four(x, 4 * i, count).x) squares += term * term;
+        return squares;
+    });
     if (threadIdx.x == 0) partials[blockIdx.x] = sum;
 }
 
@@ -40,28 +69,36 @@ void l2_norm(float *norm, double *partials, const float *x, size_t count) {
     launch(root_kernel, 1, BLOCK, REDUCE_BYTES, norm, partials, blocks);
 }
 
-static __global__ void fixed_add_kernel(size_t count, int64_t *sums, int64_t *out_of_range,
-                                        float *terms, float limit) {
-    size_t i = thread_index();
-    if (i >= count) return;
-    if (fabsf(terms[i]) < limit)
-        sums[i] += __float2ll_rn(terms[i] * FIXED_ONE);
-    else
-        *out_of_range = FIXED_ONE; // threads may race here, but all write the same
-    terms[i] = 0;
+static __global__ void fixed_add_kernel(int64_t *sums, int64_t *out_of_range, float *terms,
+                                        size_t count, float limit) {
+    size_t at = 4 * thread_index();
+    Four<float> term = load_four(terms, at, count);
+    Four<int64_t> sum = load_four(sums, at, count);
+    for (int j = 0; j < 4; j++) {
+        if (fabsf(term.x[j]) < limit)
+            sum.x[j] += __float2ll_rn(term.x[j] * FIXED_ONE);
+        else
+            *out_of_range = FIXED_ONE; // threads may race here, but all write the same
+    }
+    store_four(sums, at, count, sum);
+    store_four(terms, at, count, {});
 }
 
 void fixed_add(int64_t *sums, int64_t *out_of_range, float *terms, size_t count, float limit) {
-    launch_each(fixed_add_kernel, count, sums, out_of_range, terms, limit);
+    launch(fixed_add_kernel, ceil_div(count, 4 * BLOCK), BLOCK, 0, sums, out_of_range, terms, count,
+           limit);
 }
 
-static __global__ void fixed_to_float_kernel(size_t count, float *x, const int64_t *sums) {
-    size_t i = thread_index();
-    if (i < count) x[i] = sums[i] * (1 / FIXED_ONE);
+static __global__ void fixed_to_float_kernel(float *x, const int64_t *sums, size_t count) {
+    size_t at = 4 * thread_index();
+    Four<int64_t> sum = load_four(sums, at, count);
+    Four<float> value;
+    for (int j = 0; j < 4; j++) value.x[j] = sum.x[j] * (1 / FIXED_ONE);
+    store_four(x, at, count, value);
 }
 
 void fixed_to_float(float *x, const int64_t *sums, size_t count) {
-    launch_each(fixed_to_float_kernel, count, x, sums);
+    launch(fixed_to_float_kernel, ceil_div(count, 4 * BLOCK), BLOCK, 0, x, sums, count);
 }
 
 static __global__ void adamw_kernel(size_t eights, float *master, bf16 *working, float *mean,
