@@ -20,6 +20,8 @@ void attention_plan(Attention *a, const Split *split, Heads h, Memory *memory) {
 
 void attention_set_mask(Attention *a, const int *tokens) {
     const Split *split = a->ring.split;
+    if (a->has_mask && split->doc_token == NO_DOCUMENTS) return; // it is the same every time
+    a->has_mask = true;
     int *starts = host_alloc(split->layout.seq_len, sizeof *starts);
     find_documents(starts, tokens, split->layout.seq_len, split->doc_token);
     ring_set_mask(&a->ring, starts);

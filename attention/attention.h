@@ -13,6 +13,7 @@ typedef struct {
     Ulysses ulysses;
     Ring ring;
     float *delta; // [rows][heads]
+    bool has_mask;
 } Attention;
 
 // `split` must outlive the attention.

@@ -9,6 +9,7 @@ from harness import BACKENDS, SMALL, read_log, refused, run, train
 # Two steps of two sequences, so that every buffer is used again.
 SHORT = "--layers 1 --dim 32 --heads 2 --kv-heads 2 --head-dim 32 --ffn 32 --seq-len 45"
 SHORT += " --batch 2 --steps 2"
+COUNT_WAITS = {"EMU_WAITS": "1"}
 
 
 def digest(folder):
@@ -37,6 +38,20 @@ def test_attention_kernels_ignore_the_warp_order_and_have_no_bank_conflicts():
     )
     assert all(f" of {head_dim}," in first for head_dim in (32, 64, 128))
     assert re.fullmatch(r"emu: 0 bank conflicts in [1-9]\d* passes\n", first.removeprefix(second))
+
+
+@pytest.mark.parametrize(
+    "flags, ranks",
+    [("", 1), ("--doc-token 32", 2), ("--attention hybrid --bitwise 4 --recompute", 4)],
+)
+def test_the_host_waits_once_a_step(text, flags, ranks):
+    def waits(steps):
+        done = train(
+            f"{SHORT} --data {text} {flags} --steps {steps}", "emu", ranks, env=COUNT_WAITS
+        )
+        return [int(count) for count in re.findall(r"the host waited (\d+) times", done.stdout)]
+
+    assert sum(waits(4)) - sum(waits(1)) == 3 * ranks
 
 
 def test_norm_blocks_reuse_their_shared_memory():

@@ -1,6 +1,7 @@
 // Streams and events. Nothing runs until the host waits, and then only until it may go on.
 // One stream at a time is the favourite, and runs as far ahead of the others as its waits allow.
 #include <sched.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -37,6 +38,15 @@ static std::recursive_mutex device_mutex;
 static std::atomic<uint64_t> host_calls;
 static int transfers_queued;
 
+// A wait counts if any work was queued since the last.
+static struct HostWaits {
+    bool report = emu::setting("EMU_WAITS", 0), due = false;
+    int count = 0;
+    ~HostWaits() {
+        if (report) printf("emu: the host waited %d times\n", count);
+    }
+} host_waits;
+
 static CUstream_st &named(cudaStream_t stream) { return stream ? *stream : streams[0]; }
 
 static void join(Clock &clock, const Clock &other) {
@@ -61,6 +71,7 @@ static void push(CUstream_st &stream, std::function<bool()> poll, bool is_transf
     stream.end.resize(streams.size());
     stream.end[stream.index]++;
     transfers_queued += is_transfer;
+    host_waits.due = true;
 }
 
 static bool step(CUstream_st &stream) {
@@ -85,6 +96,8 @@ static void finish_next_work(CUstream_st &stream) {
 // A transfer that the host does not wait for is left alone, since its peers may not have asked for
 // it yet. Waiting on any other holds nobody up, because all transfers are on one stream.
 static void run_until(const Clock &goal) {
+    host_waits.count += host_waits.due;
+    host_waits.due = false;
     if (reached(goal)) return;
     emu::OpenMemory open;
     const uint64_t reigns[] = {2, 16, UINT64_MAX, UINT64_MAX};
