@@ -82,7 +82,7 @@ train: $(BUILD)/train
 	@cp -f $< $@
 	@echo "./train uses the $(BACKEND) back end"
 
-tests: $(BUILD)/train $(TESTS)
+tests: $(BUILD)/train $(BUILD)/scripts/bench_kernels $(TESTS)
 
 $(BUILD)/tests/%: $(BUILD)/tests/%.c.o $(SUPPORT) $(BUILD)/libcontext.a
 	$(LINK_PROGRAM)

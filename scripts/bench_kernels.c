@@ -1,7 +1,8 @@
-// Times this back end's attention, or its arithmetic ceiling, for scripts/bench. Prints JSON.
+// Times this back end's attention, or its arithmetic ceiling, for scripts/bench, on one thread.
+// For each line on its input it does the work once, and prints a line of JSON.
 //
-//     bench_kernels THREADS REPEATS ceiling
-//     bench_kernels THREADS REPEATS attention TOKENS HEADS KV_HEADS HEAD_DIM SHARDS
+//     bench_kernels ceiling
+//     bench_kernels attention TOKENS HEADS KV_HEADS HEAD_DIM SHARDS
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -24,18 +25,14 @@ static real *random_reals(size_t count) {
     return x;
 }
 
-static int by_size(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-// seconds[0] is a warm-up.
-static double median(double *seconds, int repeats) {
-    qsort(seconds + 1, repeats, sizeof *seconds, by_size);
-    return (seconds[1 + (repeats - 1) / 2] + seconds[1 + repeats / 2]) / 2;
+static bool asked(void) {
+    char line[16];
+    fflush(stdout);
+    return fgets(line, sizeof line, stdin);
 }
 
 // With several shards, this one rank computes the blocks of every rank of a zigzag ring.
-static void time_attention(int repeats, int tokens, Heads h, int shards) {
+static void time_attention(int tokens, Heads h, int shards) {
     SplitRequest request = {
         .seq_len = tokens, .dp = 1, .bitwise = shards, .doc_token = NO_DOCUMENTS};
     Split split = split_make(&request, h.kv_heads, 1, 0);
@@ -54,16 +51,14 @@ static void time_attention(int repeats, int tokens, Heads h, int shards) {
     TAKE(&memory, dq, q_size, 1);
     TAKE(&memory, dkv, kv_size, 1);
     TAKE(&memory, lse, split.rows, h.heads);
-    double forward[repeats + 1], both[repeats + 1];
-    for (int i = 0; i <= repeats; i++) {
+    while (asked()) {
         Stamp start = device_stamp(LANE_COMPUTE);
         attention_forward(&a, out, lse, q, kv);
         Stamp middle = device_stamp(LANE_COMPUTE);
         attention_backward(&a, dq, dkv, dout, out, lse, q, kv);
-        both[i] = device_seconds_between(start, device_stamp(LANE_COMPUTE));
-        forward[i] = device_seconds_between(start, middle);
+        double both = device_seconds_between(start, device_stamp(LANE_COMPUTE));
+        say("{\"forward\": %g, \"both\": %g}", device_seconds_between(start, middle), both);
     }
-    say("{\"forward\": %g, \"both\": %g}", median(forward, repeats), median(both, repeats));
 }
 
 // One core's multiply-adds, with nothing to wait for. Returns how many FLOP that was.
@@ -79,33 +74,34 @@ static double multiply_add(void) {
     return 2.0 * ROUNDS * CHAINS * LANES;
 }
 
-static void time_ceiling(int repeats, bool is_gpu) {
+static void time_ceiling(bool is_gpu) {
     int n = is_gpu ? 8192 : 1024;
     size_t size = (size_t)n * n;
     real *a = random_reals(size), *b = random_reals(size), *c = random_reals(size);
-    double gemm[repeats + 1], fma[repeats + 1];
-    for (int i = 0; i <= repeats; i++) {
+    while (asked()) {
         Stamp start = device_stamp(LANE_COMPUTE);
         matmul_forward(c, a, b, n, n, n);
-        gemm[i] = device_seconds_between(start, device_stamp(LANE_COMPUTE)) / (2.0 * size * n);
+        double gemm = 2.0 * size * n / device_seconds_between(start, device_stamp(LANE_COMPUTE));
         double now = seconds_now(), flop = multiply_add();
-        fma[i] = (seconds_now() - now) / flop;
+        say("{\"gemm\": %g, \"fma\": %g}", gemm, flop / (seconds_now() - now));
     }
-    say("{\"gemm\": %g, \"fma\": %g}", 1 / median(gemm, repeats), 1 / median(fma, repeats));
 }
 
 int main(int argc, char **argv) {
     ranks_start();
-    int n[9] = {0};
-    for (int i = 1; i < MIN(argc, COUNT(n)); i++) n[i] = (int)strtol(argv[i], NULL, 10);
-    bool ceiling = argc == 4 && !strcmp(argv[3], "ceiling");
-    if (n[2] < 1 || !(ceiling || (argc == 9 && n[4] > 0 && n[5] > 0 && n[6] > 0 && n[7] > 0)))
+    int n[5] = {0}, given = 0;
+    for (int i = 0; i < MIN(argc - 2, COUNT(n)); i++) {
+        n[i] = (int)strtol(argv[i + 2], NULL, 10);
+        given += n[i] > 0;
+    }
+    bool ceiling = argc == 2 && !strcmp(argv[1], "ceiling");
+    if (!ceiling && given < COUNT(n))
         refuse("scripts/bench runs this program; the top of its source has the arguments");
-    device_open(n[1]);
+    device_open(1);
     if (ceiling)
-        time_ceiling(n[2], !strcmp(backend.name, "cuda"));
+        time_ceiling(!strcmp(backend.name, "cuda"));
     else
-        time_attention(n[2], n[4], (Heads){n[5], n[6], n[7]}, n[8]);
+        time_attention(n[0], (Heads){n[1], n[2], n[3]}, n[4]);
     memory_release(&memory);
     ranks_exit(0);
 }

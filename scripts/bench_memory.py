@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench_suite import MPIRUN, ROOT, output_of
+from bench_tools import MPIRUN, ROOT, output_of
 
 TRAIN = ROOT / "build/cpu/train"
 MIB = 1 << 20

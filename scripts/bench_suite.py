@@ -8,39 +8,36 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np"]
+from bench_tools import (
+    MPIRUN,
+    ROOT,
+    Figures,
+    Samples,
+    Side,
+    Unavailable,
+    compare,
+    in_turns,
+    output_of,
+    row,
+    worker,
+)
+
 CPU_MODEL = {"layers": 4, "dim": 256, "heads": 4, "kv-heads": 2, "ffn": 768, "vocab": 256}
 GPU_MODEL = {"layers": 30, "dim": 576, "heads": 9, "kv-heads": 3, "ffn": 1536, "vocab": 49152}
 DOC_TOKEN = 10
 K = 1024
 
-Figures = dict[str, float]
 
-
-class Unavailable(Exception):
-    """PyTorch cannot run a case here, such as cuDNN attention or torch.compile."""
-
-
-def output_of(argv: list[Any], error: type[Exception] = RuntimeError) -> str:
-    done = subprocess.run(list(map(str, argv)), capture_output=True, text=True)
-    if done.returncode:
-        lines = done.stderr.strip().splitlines() or [f"status {done.returncode}"]
-        raise error(next((line for line in lines if line.startswith("error:")), lines[-1]))
-    return done.stdout
+def without_torch() -> Figures:
+    raise Unavailable("--no-torch")
 
 
 def flags_of(model: dict[str, int]) -> str:
     return " ".join(f"--{name} {value}" for name, value in model.items())
-
-
-def row(measure: str, ours: str, other: str, ratio: str) -> None:
-    print(f"| {measure:<66} | {ours:>22} | {other:>22} | {ratio:>6} |", flush=True)
 
 
 class Bench:
@@ -61,18 +58,15 @@ class Bench:
 
     # ---- One measurement ----
 
-    def kernels(self, *request: object) -> Figures:
-        program = self.build / "scripts/bench_kernels"
-        figures: Figures = json.loads(output_of([program, 1, 5 if self.gpu else 1, *request]))
-        return figures
+    def kernels(self, *request: object) -> AbstractContextManager[Side]:
+        return worker([self.build / "scripts/bench_kernels", *request])
 
-    def torch(self, **request: object) -> Figures:
+    def torch(self, **request: object) -> AbstractContextManager[Side]:
         if self.args.no_torch:
-            raise Unavailable("--no-torch")
-        request["device"] = "cuda" if self.gpu else "cpu"
-        argv = [sys.executable, ROOT / "scripts/bench_torch.py", json.dumps(request)]
-        figures: Figures = json.loads(output_of(argv, Unavailable).splitlines()[-1])
-        return figures
+            return nullcontext(without_torch)
+        request = {"device": "cuda" if self.gpu else "cpu", "kernel": "flash", **request}
+        script = ROOT / "scripts/bench_torch.py"
+        return worker([sys.executable, script, json.dumps(request)], Unavailable)
 
     def steps(self, tokens: int) -> int:
         return 3 if self.gpu else max(1, 16 * K // tokens // self.shrink)
@@ -93,33 +87,21 @@ class Bench:
             "waiting": waited / max(e["ts"] + e["dur"] for e in spans),
         }
 
-    def in_turns(self, **sides: Callable[[], Figures]) -> dict[str, Figures]:
-        """Each side's medians. A side that PyTorch cannot run is left out, with a note."""
-        rounds: dict[str, list[Figures]] = {name: [] for name in sides}
-        for _ in range(self.args.rounds):
-            for name in list(rounds):
-                try:
-                    rounds[name].append(sides[name]())
-                except Unavailable as reason:
-                    row(f"{name}: not measured ({str(reason)[:200]})", "", "", "")
-                    del rounds[name]
-        return {
-            name: {key: statistics.median(r[key] for r in results) for key in results[0]}
-            for name, results in rounds.items()
-        }
+    def in_turns(self, **sides: Side) -> dict[str, Samples]:
+        return in_turns(self.args.rounds, sides)
 
-    def compare_steps(self, measure: str, ours: Figures, other: Figures) -> None:
-        a, b = ours["tokens_per_s"], other["tokens_per_s"]
-        row(measure, f"{a:.0f} tokens/s", f"{b:.0f} tokens/s", f"{a / b:.2f}x")
+    def compare_steps(self, measure: str, ours: Samples, other: Samples) -> None:
+        compare(measure, ours["tokens_per_s"], other["tokens_per_s"], "{:.0f} tokens/s".format)
 
     # ---- Sections ----
 
     def ceiling(self) -> None:
-        found = self.in_turns(ours=lambda: self.kernels("ceiling"))["ours"]
-        self.peak = found["gemm" if self.gpu else "fma"]
+        with self.kernels("ceiling") as ours:
+            found = in_turns(25, {"ours": ours})["ours"]
+        self.peak = statistics.median(found["gemm" if self.gpu else "fma"])
         if not self.gpu:
-            row("Ceiling: FMA peak of one core", self.rate(self.peak), "", "")
-        row("Ceiling: a large GEMM", self.rate(found["gemm"]), "", "")
+            row("Ceiling: FMA peak of one core", self.rate(self.peak))
+        row("Ceiling: a large GEMM", self.rate(statistics.median(found["gemm"])))
 
     def rate(self, flops: float) -> str:
         text = f"{flops / 1e12:.0f} TFLOP/s" if self.gpu else f"{flops / 1e9:.1f} GFLOP/s"
@@ -129,35 +111,30 @@ class Bench:
         heads = 2048 // head_dim if self.gpu else 2
         shape = {"tokens": tokens, "heads": heads, "kv_heads": heads, "head_dim": head_dim}
 
-        def ours(shards: int) -> Callable[[], Figures]:
-            return lambda: self.kernels("attention", *shape.values(), shards)
-
-        def torch(kernel: str) -> Callable[[], Figures]:
-            repeats = 5 if self.gpu else 1
-            return lambda: self.torch(
-                task="attention", threads=1, repeats=repeats, kernel=kernel, **shape
-            )
-
-        sides = {"ours": ours(1), "PyTorch flash": torch("flash")}
-        if self.gpu:
-            sides["PyTorch cuDNN"] = torch("cudnn")
+        sides = {"ours": self.kernels("attention", *shape.values(), 1)}
+        for kernel in ["flash", "cuDNN"] if self.gpu else ["flash"]:
+            request = {"task": "attention", "threads": 1, "kernel": kernel.lower(), **shape}
+            sides[f"PyTorch {kernel}"] = self.torch(**request)
         if self.gpu and tokens >= 64 * K:
-            sides["ring"] = ours(8)
-        found = self.in_turns(**sides)
+            sides["ring"] = self.kernels("attention", *shape.values(), 8)
+        # These turns are short, so there are more of them.
+        rounds = self.args.rounds * (8 if tokens <= 4 * K else 5 if self.gpu else 3)
+        with ExitStack() as stack:
+            found = in_turns(rounds, {name: stack.enter_context(s) for name, s in sides.items()})
 
         forward = 4 * heads * head_dim * tokens * (tokens + 1) / 2
         case = f"head size {head_dim}, {tokens // K}k"
         passes = [("both", "forward + backward", 3.5 * forward)]
         for key, name, flop in [("forward", "forward", forward)] * self.gpu + passes:
-            mine = flop / found["ours"][key]
-            for side in [side for side in found if side != "ours"]:
-                theirs = flop / found[side][key]
-                a, b, what = mine, theirs, f"against {side}"
+            rates = {side: [flop / seconds for seconds in found[side][key]] for side in found}
+            ours, measure = rates.pop("ours"), f"Attention {name}, {case}"
+            for side, other in rates.items():
                 if side == "ring":
-                    a, b, what = theirs, mine, "8 zigzag shards against 1"
-                row(
-                    f"Attention {name}, {case}, {what}", self.rate(a), self.rate(b), f"{a / b:.2f}x"
-                )
+                    compare(f"{measure}, 8 zigzag shards against 1", other, ours, self.rate)
+                else:
+                    compare(f"{measure}, against {side}", ours, other, self.rate)
+            if not rates:
+                row(measure, self.rate(statistics.median(ours)))
 
     def attention(self) -> None:
         lengths = [16 * K, 64 * K, 128 * K] if self.gpu else [4 * K, 16 * K]
@@ -168,16 +145,19 @@ class Bench:
     def step_case(self, tokens: int) -> None:
         cores = self.args.cores
 
-        def torch(compiled: bool) -> Callable[[], Figures]:
-            request = {"model": self.model, "tokens": tokens, "repeats": self.steps(tokens)}
-            return lambda: self.torch(task="step", threads=cores, compile=compiled, **request)
+        def torch(compiled: bool) -> Figures:
+            """A new process each time, as ours is: a GPU has no room for several models' steps."""
+            request = {"task": "step", "model": self.model, "tokens": tokens, "compile": compiled}
+            with self.torch(threads=cores, **request) as step:
+                rates = [step()["tokens_per_s"] for _ in range(self.steps(tokens))]
+            return {"tokens_per_s": statistics.median(rates)}
 
         ours = {"1 rank": lambda: self.train(tokens, threads=cores)}
         if not self.gpu and cores > 1:
             ours[f"{cores} ranks"] = lambda: self.train(tokens, ranks=cores)
-        theirs = {"eager PyTorch": torch(False)}
+        theirs = {"eager PyTorch": lambda: torch(False)}
         if not self.args.quick:
-            theirs["torch.compile"] = torch(True)
+            theirs["torch.compile"] = lambda: torch(True)
         found = self.in_turns(**ours, **theirs)
         for other in [name for name in theirs if name in found]:
             for name in ours:
@@ -208,7 +188,8 @@ class Bench:
         for method in ("ring", "ulysses"):
             measure = f"2 ranks, {method}, against 2 separate runs at once, {at}"
             self.compare_steps(measure, found[method], found["apart"])
-            row("  of which waiting for transfers", f"{found[method]['waiting']:.1%}", "", "")
+            waiting = statistics.median(found[method]["waiting"])
+            row("  of which waiting for transfers", f"{waiting:.1%}")
         self.compare_steps(
             f"--bitwise 8 against usual, 2 ranks, {at}", found["bitwise"], found["ring"]
         )
@@ -234,12 +215,14 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--backend", choices=["cpu", "cuda"], help="default: cuda, given a GPU")
     parser.add_argument("--cores", type=int, default=2, help="for whole steps (default 2)")
-    parser.add_argument("--rounds", type=int, help="default 3")
+    parser.add_argument("--rounds", type=int, help="default 3; attention takes a multiple")
     parser.add_argument("--quick", action="store_true", help="one round of the shorter cases")
     parser.add_argument("--no-torch", action="store_true", help="leave out PyTorch's side")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(sections):
         parser.error(f"no section is called {unknown.pop()}; there are {', '.join(sections)}")
+    if args.cores < 1 or args.rounds is not None and args.rounds < 1:
+        parser.error("--cores and --rounds are 1 or more")
     args.rounds = args.rounds or (1 if args.quick else 3)
     if not args.backend:
         gpus = subprocess.run("nvidia-smi -L", shell=True, capture_output=True, text=True).stdout
@@ -253,8 +236,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(args, Path(scratch))
         print(output_of([bench.build / "train", "--data", bench.text, "--steps", 1]).split("\n")[0])
-        row("Measure", "Ours", "Other", "Ratio")
-        row("---", "---:", "---:", "---:")
+        row("Measure", "Ours", "Other", "Ratio", "Middle half")
+        row("---", "---:", "---:", "---:", "---:")
         bench.ceiling()
         # Ranks that share one GPU say nothing about speed; scripts/gpu-check measures real scaling.
         for section in args.sections or sections[: 2 if bench.gpu else 4]:

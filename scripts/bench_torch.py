@@ -1,7 +1,9 @@
-"""PyTorch's side of scripts/bench. Takes one JSON request as its argument, and prints JSON."""
+"""PyTorch's side of scripts/bench. Its argument is a request in JSON.
+
+For each line on its input it does the work, and prints a line of JSON.
+"""
 
 import json
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -12,20 +14,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+Work = Callable[[], dict[str, float]]
 
 
-def median_seconds(work: Callable[[], object], device: str, repeats: int, warmups: int) -> float:
-    times = []
-    for _ in range(warmups + repeats):
-        start = time.perf_counter()
-        work()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[warmups:])
-
-
-def attention(r: dict[str, Any]) -> dict[str, float]:
+def attention(r: dict[str, Any]) -> Work:
     device = r["device"]
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
 
@@ -35,19 +27,32 @@ def attention(r: dict[str, Any]) -> dict[str, float]:
 
     q, k, v, dout = (tensor(r[name]) for name in ("heads", "kv_heads", "kv_heads", "heads"))
 
-    def forward() -> Any:
-        return torch.nn.functional.scaled_dot_product_attention(
+    def stamp() -> Any:
+        if device == "cpu":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def between(start: Any, end: Any) -> float:
+        if device == "cpu":
+            return float(end - start)
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+    def work() -> dict[str, float]:
+        start = stamp()
+        out = torch.nn.functional.scaled_dot_product_attention(
             q, k, v, is_causal=True, enable_gqa=r["heads"] != r["kv_heads"]
         )
+        middle = stamp()
+        torch.autograd.grad(out, (q, k, v), dout)
+        return {"both": between(start, stamp()), "forward": between(start, middle)}
 
-    def both() -> object:
-        return torch.autograd.grad(forward(), (q, k, v), dout)
-
-    with sdpa_kernel(KERNELS[r["kernel"]]):
-        return {f.__name__: median_seconds(f, device, r["repeats"], 1) for f in (forward, both)}
+    return work
 
 
-def step(r: dict[str, Any]) -> dict[str, float]:
+def step(r: dict[str, Any]) -> Work:
     """On a GPU: fp32 weights and optimizer with bf16 products, as the trainer has them."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -69,21 +74,28 @@ def step(r: dict[str, Any]) -> dict[str, float]:
     call = torch.compile(model) if r["compile"] else model
     tokens = torch.randint(256, (1, r["tokens"]), device=device)
 
-    def train() -> object:
+    def work() -> dict[str, float]:
+        start = time.perf_counter()
         with torch.autocast(device, torch.bfloat16) if device == "cuda" else nullcontext():
             loss = call(input_ids=tokens, labels=tokens).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        loss.item()  # waits for the GPU
+        return {"tokens_per_s": r["tokens"] / (time.perf_counter() - start)}
 
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        seconds = median_seconds(train, device, r["repeats"], 1)
-    return {"tokens_per_s": r["tokens"] / seconds}
+    return work
+
+
+def main() -> None:
+    request = json.loads(sys.argv[1])
+    torch.set_num_threads(request["threads"])
+    work = {"attention": attention, "step": step}[request["task"]](request)
+    with sdpa_kernel(KERNELS[request["kernel"]]):
+        for _ in sys.stdin:
+            print(json.dumps(work()), flush=True)
 
 
 if __name__ == "__main__":
-    request = json.loads(sys.argv[1])
-    torch.set_num_threads(request["threads"])
-    print(json.dumps({"attention": attention, "step": step}[request["task"]](request)))
+    main()
