@@ -3,6 +3,7 @@
 // A matrix that is "in panels" is cut into runs of PANEL columns: [columns / PANEL][rows][PANEL].
 // Every stride is then a constant at any head size, and the loops spend nothing on addresses.
 #pragma once
+#include "attention/layout.h"
 #include "runtime/cpu.h"
 
 // A register tile is TILE_ROWS rows of one panel: twelve vectors where there are 16 registers to
@@ -28,8 +29,7 @@ _Static_assert(STRIP % TILE_ROWS == 0 && KEYS % TILE_ROWS == 0 && QUERIES % STRI
 #else
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
-#define EACH_IN_TILE(i, v)                                                                         \
-    UNROLL for (int i = 0; i < TILE_ROWS; i++) UNROLL for (int v = 0; v < PANEL_VECS; v++)
+#define EACH(i, from, to) UNROLL for (int i = (from); i < (to); i++)
 
 // Columns come in runs, each of which is unrolled.
 // Element (i, k) of the r-th run is at[i * row + k * col + r * run].
@@ -38,30 +38,46 @@ typedef struct {
     int row, col, run, run_length;
 } Strided;
 
+// sum[rows] += a[rows][cols] b[cols][PANEL]
+ALWAYS_INLINE void multiply(Vec sum[TILE_ROWS][PANEL_VECS], Strided a, const float *b, Span rows,
+                            Span cols) {
+    EACH(k, cols.lo, cols.hi) {
+        Vec y[PANEL_VECS];
+        EACH(v, 0, PANEL_VECS) y[v] = VEC(b + k * PANEL + v * LANES);
+        EACH(i, rows.lo, rows.hi) {
+            float x = a.at[i * a.row + k * a.col];
+            EACH(v, 0, PANEL_VECS) sum[i][v] = vec_fma(x, y[v], sum[i][v]);
+        }
+    }
+}
+
 // c[rows][PANEL] = a[rows][depth] b[depth][PANEL], added to c if `add`. rows is rounded up to whole
 // tiles, and depth is whole runs. Meanwhile what the caller needs `next` is drawn into the cache.
 ALWAYS_INLINE void product(float *c, int c_step, Strided a, const float *b, int rows, int depth,
                            bool add, const float *next) {
+    const int n = a.run_length;
+    const Span all = {0, TILE_ROWS};
     for (; rows > 0; rows -= TILE_ROWS, c += TILE_ROWS * c_step, a.at += TILE_ROWS * a.row) {
         Vec sum[TILE_ROWS][PANEL_VECS];
-        EACH_IN_TILE(i, v) sum[i][v] = add ? VEC(c + i * c_step + v * LANES) : splat(0);
-        const float *left = a.at, *right = b;
-        do {
-            UNROLL for (int k = 0; k < a.run_length; k++, right += PANEL) {
-                Vec y[PANEL_VECS];
-                UNROLL for (int v = 0; v < PANEL_VECS; v++) y[v] = VEC(right + v * LANES);
-                UNROLL for (int i = 0; i < TILE_ROWS; i++) {
-                    float x = left[i * a.row + k * a.col];
-                    UNROLL for (int v = 0; v < PANEL_VECS; v++) {
-                        sum[i][v] = vec_fma(x, y[v], sum[i][v]);
-                    }
-                }
+        EACH(i, 0, TILE_ROWS) {
+            EACH(v, 0, PANEL_VECS) sum[i][v] = add ? VEC(c + i * c_step + v * LANES) : splat(0);
+        }
+        Strided left = a;
+        const float *right = b;
+        for (; right < b + (depth - n) * PANEL; left.at += a.run, right += n * PANEL) {
+            __builtin_prefetch(next += PANEL);
+            multiply(sum, left, right, all, (Span){0, n});
+        }
+        __builtin_prefetch(next += PANEL);
+        multiply(sum, left, right, all, (Span){0, n - 4});
+        // A whole tile's stores at once would stall Zen 3 for 28 cycles, so halves finish in turn.
+        EACH(half, 0, 2) {
+            Span some = {half * TILE_ROWS / 2, (half + 1) * TILE_ROWS / 2};
+            multiply(sum, left, right, some, (Span){n - 4, n});
+            EACH(i, some.lo, some.hi) {
+                EACH(v, 0, PANEL_VECS) VEC(c + i * c_step + v * LANES) = sum[i][v];
             }
-            __builtin_prefetch(next);
-            next += PANEL;
-            left += a.run;
-        } while (right < b + depth * PANEL);
-        EACH_IN_TILE(i, v) VEC(c + i * c_step + v * LANES) = sum[i][v];
+        }
     }
 }
 
