@@ -172,7 +172,8 @@ static void backward_queries(const Backward *x, const Block *b, Queries qs, Span
 void flash_backward(float *dq, float *head_dkv, const real *dout, const float *lse,
                     const float *delta, Block block) {
     Backward x = {dq, head_dkv, dout, lse, delta};
-    int band = block.rows > 4 * QUERIES ? 2 * QUERIES : QUERIES, bands = ceil_div(block.rows, band);
+    int band = block.rows > 4 * QUERIES ? 2 * QUERIES : QUERIES; // a wider one packs less often
+    int bands = ceil_div(block.rows, band);
     device_zero(head_dkv, sizeof(float) * block.rows * block.h.heads * 2 * block.h.head_dim);
 #pragma omp parallel
     for (int round = 0; round < bands; round++) {

@@ -29,6 +29,7 @@ _Static_assert(STRIP % TILE_ROWS == 0 && KEYS % TILE_ROWS == 0 && QUERIES % STRI
 #else
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares `i`
 #define EACH(i, from, to) UNROLL for (int i = (from); i < (to); i++)
 
 // Columns come in runs, each of which is unrolled.
