@@ -77,7 +77,7 @@ def in_turns(rounds: int, sides: dict[str, Side]) -> dict[str, Samples]:
 
 
 def row(measure: str, ours: str = "", other: str = "", ratio: str = "", spread: str = "") -> None:
-    print(f"| {measure:<70} | {ours:>19} | {other:>19} | {ratio:>5} | {spread:>12} |", flush=True)
+    print(f"| {measure:<71} | {ours:>20} | {other:>20} | {ratio:>5} | {spread:>12} |", flush=True)
 
 
 def compare(
