@@ -28,7 +28,7 @@ static const char *path;
 static Stamp origin;
 static Mark *marks;
 static size_t mark_count, mark_room;
-static const char *current[2]; // each lane's span
+static const char *computing; // the compute lane's span
 
 static FILE *open_file(const char *mode, void (*error)(const char *, ...)) {
     FILE *file = fopen(path, mode);
@@ -61,11 +61,11 @@ void trace_mark(Lane lane, const char *name, size_t bytes_sent) {
         marks = grown;
     }
     marks[mark_count++] = (Mark){lane, name, bytes_sent, device_stamp(lane)};
-    current[lane] = name;
+    if (lane == LANE_COMPUTE) computing = name;
 }
 
 const char *trace_wait(void) {
-    const char *interrupted = current[LANE_COMPUTE];
+    const char *interrupted = computing;
     trace_compute("wait");
     return interrupted;
 }

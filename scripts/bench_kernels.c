@@ -27,7 +27,6 @@ static real *random_reals(size_t count) {
 
 static bool asked(void) {
     char line[16];
-    fflush(stdout);
     return fgets(line, sizeof line, stdin);
 }
 

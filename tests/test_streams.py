@@ -9,7 +9,6 @@ from harness import BACKENDS, SMALL, read_log, refused, run, train
 # Two steps of two sequences, so that every buffer is used again.
 SHORT = "--layers 1 --dim 32 --heads 2 --kv-heads 2 --head-dim 32 --ffn 32 --seq-len 45"
 SHORT += " --batch 2 --steps 2"
-COUNT_WAITS = {"EMU_WAITS": "1"}
 
 
 def digest(folder):
@@ -46,12 +45,11 @@ def test_attention_kernels_ignore_the_warp_order_and_have_no_bank_conflicts():
 )
 def test_the_host_waits_once_a_step(text, flags, ranks):
     def waits(steps):
-        done = train(
-            f"{SHORT} --data {text} {flags} --steps {steps}", "emu", ranks, env=COUNT_WAITS
-        )
-        return [int(count) for count in re.findall(r"the host waited (\d+) times", done.stdout)]
+        arguments = f"{SHORT} --data {text} {flags} --steps {steps}"
+        output = train(arguments, "emu", ranks, env={"EMU_WAITS": "1"}).stdout
+        return sum(map(int, re.findall(r"the host waited (\d+) times", output)))
 
-    assert sum(waits(4)) - sum(waits(1)) == 3 * ranks
+    assert waits(4) - waits(1) == 3 * ranks
 
 
 def test_norm_blocks_reuse_their_shared_memory():
