@@ -1,4 +1,4 @@
-"""Benchmarks. Each figure is a ratio of medians, from rounds in which the two sides take turns."""
+"""Benchmarks. Each figure is a median of ratios, from rounds in which the two sides take turns."""
 
 import argparse
 import json

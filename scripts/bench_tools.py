@@ -83,10 +83,10 @@ def row(measure: str, ours: str = "", other: str = "", ratio: str = "", spread: 
 def compare(
     measure: str, ours: list[float], other: list[float], unit: Callable[[float], str]
 ) -> None:
-    """A row with the ratio of the medians, and the quartiles of the rounds' own ratios."""
-    a, b, spread = statistics.median(ours), statistics.median(other), ""
-    if len(ours) > 1:
-        ratios = [x / y for x, y in zip(ours, other, strict=True)]
+    """A row with each side's median, and the median and quartiles of the rounds' own ratios."""
+    ratios, spread = [x / y for x, y in zip(ours, other, strict=True)], ""
+    if len(ratios) > 1:
         low, _, high = statistics.quantiles(ratios, method="inclusive")
         spread = f"{low:.2f} to {high:.2f}"
-    row(measure, unit(a), unit(b), f"{a / b:.2f}x", spread)
+    a, b, ratio = map(statistics.median, (ours, other, ratios))
+    row(measure, unit(a), unit(b), f"{ratio:.2f}x", spread)

@@ -44,10 +44,10 @@ def test_a_failure_of_ours_ends_the_benchmark():
         in_turns(1, {"ours": ours})
 
 
-def test_a_row_has_the_ratio_of_medians_and_the_quartiles_of_ratios(capsys):
+def test_a_row_has_the_median_and_the_quartiles_of_the_rounds_ratios(capsys):
     compare("case", [2, 9, 4, 30, 5], [2, 3, 2, 6, 1], str)
     cells = [cell.strip() for cell in capsys.readouterr().out.split("|")[1:-1]]
-    assert cells == ["case", "5", "2", "2.50x", "2.00 to 5.00"]
+    assert cells == ["case", "5", "2", "3.00x", "2.00 to 5.00"]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
