@@ -8,7 +8,10 @@ CFLAGS    ?= -O3 -g
 CXXFLAGS  ?= -O2 -g
 CPU_ARCH  ?= $(if $(filter aarch64% arm%,$(shell $(CC) -dumpmachine)),-mcpu=native,-march=native)
 GPU_ARCHS ?= 80 90
-CUDA_HOME ?= $(or $(patsubst %/bin/nvcc,%,$(shell command -v nvcc)),/usr/local/cuda)
+PYTHON    ?= python3
+WHEELS     = $(shell $(PYTHON) -c 'import nvidia; print(*nvidia.__path__)' 2>/dev/null)
+CUDA_HOME ?= $(patsubst %/bin/nvcc,%,$(or $(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc),\
+                                          $(firstword $(wildcard $(WHEELS:=/*/bin/nvcc))),/usr/local/cuda))
 NVCC      ?= $(CUDA_HOME)/bin/nvcc
 MPICC     ?= mpicc
 
@@ -18,6 +21,7 @@ ifndef BACKEND
   .DEFAULT_GOAL := train
 endif
 BUILD ?= build/$(BACKEND)
+.DEFAULT_GOAL := $(or $(.DEFAULT_GOAL),$(BUILD)/train)
 
 # The model and the schedules exist once. A back end is the files that end in its name.
 FOLDERS := model attention data runtime
@@ -33,8 +37,6 @@ ifeq ($(BACKEND),cpu)
 else ifeq ($(BACKEND),cuda)
   SOURCES += $(wildcard $(FOLDERS:=/*_cuda.cu))
   REAL    := bf16
-  CUDA_LIBDIRS := $(abspath $(wildcard $(NCCL_HOME:=/lib) $(CUDA_HOME)/lib64))
-  LIBS    := $(foreach dir,$(CUDA_LIBDIRS),-L$(dir) -Xlinker -rpath=$(dir)) -lcublas -lnccl -lcudart
   LINK    := $(CXX)
 else ifeq ($(BACKEND),emu)
   SOURCES += $(wildcard $(FOLDERS:=/*_cuda.cu) tests/emu/*.cpp)
@@ -54,14 +56,9 @@ COMMON   := $(DEFINES) $(WARNINGS) $(MPI_CFLAGS) $(CPU_ARCH) $(SANITIZE) -pthrea
 MATH     := -ffp-contract=fast -fno-math-errno -fno-trapping-math -falign-loops=64
 COMPILE_C   := $(CC) -std=c11 $(COMMON) $(MATH) $(OPENMP) $(CFLAGS)
 COMPILE_CXX := $(CXX) -std=c++17 -Itests/emu/include $(COMMON) -Wno-unknown-pragmas \
-               -fno-strict-aliasing $(CXXFLAGS)
+               -fno-strict-aliasing -Wno-psabi $(CXXFLAGS)
 ifeq ($(BACKEND),cuda)
-  # Machine code for each architecture, and PTX of the last one for newer GPUs.
-  GENCODE := $(foreach a,$(GPU_ARCHS),-gencode arch=compute_$(a),code=sm_$(a)) \
-             -gencode arch=compute_$(lastword $(GPU_ARCHS)),code=compute_$(lastword $(GPU_ARCHS))
-  COMPILE_CU := $(NVCC) -std=c++17 -O3 -lineinfo $(GENCODE) $(DEFINES) $(NCCL_HOME:%=-I%/include) \
-                -Iruntime -Xcompiler -Wall,-Wextra -Xptxas -warn-spills \
-                $(if $(WERROR),-Werror all-warnings -Xcompiler -Werror -Xptxas -Werror) $(NVCCFLAGS)
+  include cuda.mk
 else
   COMPILE_CU := $(COMPILE_CXX) -x c++
 endif
@@ -119,7 +116,7 @@ dist:
 	@mkdir -p build
 	tar -czf build/context.c-$(VERSION).tar.gz --transform 's,^,context.c-$(VERSION)/,S' \
 	    --owner=0 --group=0 --sort=name --exclude=__pycache__ \
-	    Makefile README.md train.c pyproject.toml .clang-* .ci $(FOLDERS) scripts tests docs
+	    Makefile cuda.mk README.md train.c pyproject.toml .clang-* .ci $(FOLDERS) scripts tests docs
 
 mutants:
 	tests/mutants

@@ -1,0 +1,29 @@
+# How the CUDA back end finds its libraries, and is compiled.
+
+# A GPU host often has NCCL, cuBLAS or the runtime only from conda or from pip, as PyTorch brings
+# them. Those have no lib64 and no unversioned names, so each library is linked by its path, and
+# its header comes from the same place. The first place that has it counts.
+CUDA_PLACES := $(wildcard $(foreach home,$(NCCL_HOME) $(CUDA_HOME) /usr $(CONDA_PREFIX),\
+                                    $(home) $(home)/targets/*) $(WHEELS:=/*))
+library_in = $(firstword $(wildcard $(foreach lib,lib64 lib lib/*-linux-gnu,$(1)/$(lib)/lib$(2).so*)))
+place_of   = $(firstword $(foreach place,$(CUDA_PLACES),$(if $(call library_in,$(place),$(1)),$(place))))
+library    = $(foreach place,$(call place_of,$(1)),$(call library_in,$(place),$(1)))
+
+CUDA_NAMES    := nccl cublas cudart
+CUDA_LIBS     := $(foreach name,$(CUDA_NAMES),$(or $(abspath $(call library,$(name))),-l$(name)))
+CUDA_INCLUDES := $(foreach name,$(CUDA_NAMES),$(patsubst %,-I%/include,$(call place_of,$(name))))
+LIBS := $(CUDA_LIBS) $(patsubst %,-Xlinker -rpath=%,$(sort $(dir $(filter /%,$(CUDA_LIBS)))))
+
+# Machine code for each architecture, and PTX of the last one for newer GPUs.
+GENCODE := $(foreach a,$(GPU_ARCHS),-gencode arch=compute_$(a),code=sm_$(a)) \
+           -gencode arch=compute_$(lastword $(GPU_ARCHS)),code=compute_$(lastword $(GPU_ARCHS))
+COMPILE_CU := $(NVCC) -std=c++17 -O3 -lineinfo $(GENCODE) $(DEFINES) $(CUDA_INCLUDES) \
+              -Iruntime -Xcompiler -Wall,-Wextra -Xptxas -warn-spills \
+              $(if $(WERROR),-Werror all-warnings -Xcompiler -Werror -Xptxas -Werror) $(NVCCFLAGS)
+
+# For scripts: these succeed if there is an nvcc, and if it finds NCCL too.
+.PHONY: has-nvcc has-nccl
+has-nvcc:
+	@$(NVCC) --version >/dev/null
+has-nccl:
+	@$(NVCC) $(CUDA_INCLUDES) -E -include nccl.h -x c++ /dev/null >/dev/null
