@@ -38,18 +38,28 @@ static void *held(const Conveyor *c, int j, int step) {
     return (char *)c->slots + (i % (n + 1) + n + 1) % (n + 1) * c->bytes;
 }
 
-// Starts the pass that leads from `step` to the next. A ring of one rank has nothing to move.
-static void pass(const Conveyor *c, int step) {
+// What crosses the wire between `step` and the next.
+static Exchange hop(const Conveyor *c, int step) {
     const Split *split = c->ring->split;
     Group g = split->ring;
-    if (g.size == 1) return;
-    Exchange exchange = {.send = held(c, split->held_shards - 1, step),
-                         .to = group_rank(g, g.index + 1),
-                         .receive = held(c, 0, step + 1),
-                         .from = group_rank(g, g.index - 1),
-                         .bytes = c->bytes};
-    comm_start(&exchange, 1);
     c->ring->bytes_sent += c->bytes;
+    return (Exchange){.send = held(c, split->held_shards - 1, step),
+                      .to = group_rank(g, g.index + 1),
+                      .receive = held(c, 0, step + 1),
+                      .from = group_rank(g, g.index - 1),
+                      .bytes = c->bytes};
+}
+
+// Starts what travels during a step: the keys of the next, and any sums of the one before. They
+// start as one, since on a GPU a second transfer could find the kernel on every SM already.
+static void pass(const Conveyor *keys, const Conveyor *sums, int step) {
+    const Split *split = keys->ring->split;
+    if (split->ring.size == 1) return;
+    Exchange hops[2];
+    int count = 0;
+    if (step + 1 < split->layout.shards) hops[count++] = hop(keys, step);
+    if (sums && step > 0) hops[count++] = hop(sums, step - 1);
+    if (count) comm_start(hops, count);
 }
 
 // ---- Memory and the mask ----
@@ -111,7 +121,7 @@ void ring_forward(Ring *ring, real *out, float *lse, const real *q, const real *
     device_zero(ring->out, n * size.q * sizeof(float));
     device_fill(lse, -INFINITY, n * size.lse);
     for (int step = 0; step < steps; step++) {
-        if (step + 1 < steps) pass(&keys, step); // in flight while the kernel runs
+        pass(&keys, NULL, step); // in flight while the kernel runs
         trace_compute("attention");
         for (int j = 0; j < n; j++)
             flash_forward(ring->out + j * size.q, lse + j * size.lse, block_at(&keys, q, j, step));
@@ -132,7 +142,7 @@ void ring_backward(Ring *ring, real *dq, real *dkv, const real *dout, const floa
     device_zero(ring->dq, n * size.q * sizeof(float));
     device_zero(ring->dkv_sums, n * sums.bytes);
     for (int step = 0; step < steps; step++) {
-        if (step + 1 < steps) pass(&keys, step);
+        pass(&keys, &sums, step);
         for (int j = n - 1; j >= 0; j--) {
             trace_compute("attention backward");
             flash_backward(ring->dq + j * size.q, ring->head_dkv, dout + j * size.q,
@@ -141,8 +151,8 @@ void ring_backward(Ring *ring, real *dq, real *dkv, const real *dout, const floa
             flash_fold(held(&sums, j, step), ring->head_dkv, ring->split->layout.shard_rows,
                        ring->h);
         }
-        pass(&sums, step);
     }
+    pass(&keys, &sums, steps);
     device_narrow(dq, ring->dq, n * size.q);
     comm_wait();
     for (int j = 0; j < n; j++) device_narrow(dkv + j * size.kv, held(&sums, j, steps), size.kv);

@@ -26,8 +26,8 @@ def test_trace_of_a_ring(text, tmp_path, backend):
         assert all(e["dur"] >= 0 for e in spans)
         assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(spans))
         names = [e["name"] for e in spans]
-        if lane == "transfer":  # in each of two layers: K/V twice, K/V twice again, dK/dV 3 times
-            assert names == ["exchange"] * 14 + ["all-reduce"]
+        if lane == "transfer":  # in each of two layers: K/V twice; K/V, both, and dK/dV twice
+            assert names == ["exchange"] * 12 + ["all-reduce"]
         else:
             assert (names[0], names[-1], names.count("embed")) == ("embed", "optimizer", 1)
             assert {"attention", "attention backward", "wait"} <= set(names)
