@@ -12,6 +12,7 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / os.environ.get("CONTEXT_BUILD", "build")  # holds cpu/, emu/ and cuda/
 SHARED = ROOT.parent / "shared"
+REFERENCE = ROOT / "tests/fixtures/reference"  # make.py there describes it
 MPIRUN = shlex.split("mpirun --allow-run-as-root --oversubscribe --bind-to none")
 ENV = {
     "OMPI_MCA_pml": "ob1",  # looking for cluster fabrics takes longer than most tests

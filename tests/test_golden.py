@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from harness import CUDA_SOURCE, SHARED, read_log, train
+from harness import CUDA_SOURCE, REFERENCE, SHARED, read_log, train
 
-GOLDEN = SHARED / "golden" / "small"
-pytestmark = pytest.mark.skipif(not GOLDEN.is_dir(), reason=f"no reference curves in {GOLDEN}")
+GOLDEN = SHARED / "golden/small"
+NEEDS_SHARED = pytest.mark.skipif(not GOLDEN.is_dir(), reason="needs ../shared")
 
 # Loss, absolute, and gradient norm, relative. PyTorch itself is off by 6e-7 and 1e-6 in fp32 and
 # by 1e-3 and 4e-3 in bf16. Losing the dK of half the sequence gives 7e-3 and 1e-1.
@@ -33,9 +33,9 @@ CUDA_SAMPLE = [
 ]
 
 
-def follows_the_curve(out, name, ranks, flags, backend):
-    want = json.loads((GOLDEN / "expected.json").read_text())[name]
-    inputs = f"--init {GOLDEN / 'model'} --data {GOLDEN / want['data']}"
+def follows_the_curve(out, name, ranks, flags, backend, folder=REFERENCE):
+    want = json.loads((folder / "expected.json").read_text())[name]
+    inputs = f"--init {folder / want.get('model', 'model')} --data {folder / want['data']}"
     train(f"{inputs} --out {out} {want['flags']} {flags}", backend, ranks)
     got = {key: [step[key] for step in read_log(out)] for key in ("loss", "grad_norm", "lr")}
     loss_error, norm_error = FP32 if backend == "cpu" else BF16
@@ -59,3 +59,10 @@ def test_grids(tmp_path, name, ranks, flags):
 @pytest.mark.parametrize("name, ranks, flags", CUDA_SAMPLE)
 def test_cuda_source(tmp_path, name, ranks, flags, backend):
     follows_the_curve(tmp_path, name, ranks, flags, backend)
+
+
+@NEEDS_SHARED
+@pytest.mark.parametrize("backend", ["cpu", *CUDA_SOURCE])
+@pytest.mark.parametrize("name, ranks, flags", CUDA_SAMPLE)
+def test_curves_that_were_made_elsewhere(tmp_path, name, ranks, flags, backend):
+    follows_the_curve(tmp_path, name, ranks, flags, backend, GOLDEN)
