@@ -26,15 +26,19 @@ struct Task {
     DEVICE HeadRows<const bf16> v() const { return {k().first + D, k().step, b.rows}; }
 };
 
+static DEVICE Span within(Span stretch, Span span) {
+    return {min(max(span.lo, stretch.lo), stretch.hi), min(max(span.hi, stretch.lo), stretch.hi)};
+}
+
 // For each of a block's rows, the span of the other side's rows that it meets.
 template <int M>
 struct Mask {
     Span spans[WARPS * M];
 
-    // Returns what any row meets.
+    // Returns what any row meets, within the stretch.
     template <typename SpanOfRow>
-    DEVICE Span load(SpanOfRow span_of) {
-        if (threadIdx.x < WARPS * M) spans[threadIdx.x] = span_of(threadIdx.x);
+    DEVICE Span load(Span stretch, SpanOfRow span_of) {
+        if (threadIdx.x < WARPS * M) spans[threadIdx.x] = within(stretch, span_of(threadIdx.x));
         __syncthreads(); // every row's span is here
         return {spans[0].lo, spans[WARPS * M - 1].hi};
     }
@@ -87,12 +91,13 @@ static DEVICE void soften(WarpTile<M, N> &s, WarpTile<M, D> &sum, float *top, fl
 
 template <int D, int M, int N>
 static __global__ void __launch_bounds__(THREADS)
-    forward_kernel(float *out, float *lse, Block b, float scale) {
+    forward_kernel(float *out, float *lse, Block b, Span stretch, float scale) {
     auto &shared = *shared_memory<ForwardTiles<D, M, N>>();
     Task<D> task{b};
     int first = (task.tiles - 1 - task.tile) * WARPS * M; // late queries see the most: start them
     int mine = first + warp_index() * M;
-    Span keys = shared.mask.load([&](int i) { return b.spans[min(first + i, b.rows - 1)]; });
+    Span keys =
+        shared.mask.load(stretch, [&](int i) { return b.spans[min(first + i, b.rows - 1)]; });
     if (keys.lo >= keys.hi) return;
     shared.q.fetch(task.of(b.q, D), first);
     shared.k.fetch(task.k(), keys.lo);
@@ -141,25 +146,22 @@ struct Upstream {
 template <int D, int M, int N>
 struct DqTiles {
     SharedTile<WARPS * M, D> q, dout;
-    SharedTile<N, D> k[2], v[2]; // one in use, one arriving
+    SharedTile<N, D> k, v;
     Mask<M> mask;
 };
 
 template <int D, int M, int N>
 static __global__ void __launch_bounds__(THREADS)
-    dq_kernel(float *dq, Upstream up, Block b, float scale) {
+    dq_kernel(float *dq, Upstream up, Block b, Span stretch, float scale) {
     auto &shared = *shared_memory<DqTiles<D, M, N>>();
     Task<D> task{b};
     int first = (task.tiles - 1 - task.tile) * WARPS * M, mine = first + warp_index() * M;
-    Span keys = shared.mask.load([&](int i) { return b.spans[min(first + i, b.rows - 1)]; });
+    Span keys =
+        shared.mask.load(stretch, [&](int i) { return b.spans[min(first + i, b.rows - 1)]; });
     if (keys.lo >= keys.hi) return;
-    auto fetch = [&](int slot, int key) {
-        shared.k[slot].fetch(task.k(), key);
-        shared.v[slot].fetch(task.v(), key);
-    };
     shared.q.fetch(task.of(b.q, D), first);
     shared.dout.fetch(task.of(up.dout, D), first);
-    fetch(0, keys.lo);
+    shared.v.fetch(task.v(), keys.lo);
 
     WarpTile<M, D> sum = {};
     float lse[M / 8], delta[M / 8];
@@ -169,16 +171,20 @@ static __global__ void __launch_bounds__(THREADS)
         delta[r] = *task.of(up.delta, 1).row(query);
     }
 
-    for (int key = keys.lo, slot = 0; key < keys.hi; key += N, slot ^= 1) {
+    // K arrives while V is in use, and the next V while K is.
+    for (int key = keys.lo; key < keys.hi; key += N) {
         cp_async_wait();
-        __syncthreads(); // this slot is here, and the other has been read
-        if (key + N < keys.hi) fetch(slot ^ 1, key + N);
-        auto p = dot_rows<M>(shared.q, warp_index() * M, shared.k[slot]);
+        __syncthreads(); // V is here, and the last K has been read
+        shared.k.fetch(task.k(), key);
+        auto ds = dot_rows<M>(shared.dout, warp_index() * M, shared.v);
+        cp_async_wait();
+        __syncthreads(); // K is here, and V has been read
+        if (key + N < keys.hi) shared.v.fetch(task.v(), key + N);
+        auto p = dot_rows<M>(shared.q, warp_index() * M, shared.k);
         p.each([&](float &x, int r, int) { x = fast_exp2(x * (scale * LOG2_E) - lse[r]); });
         shared.mask.apply(p, key, 0);
-        auto ds = dot_rows<M>(shared.dout, warp_index() * M, shared.v[slot]);
         ds.each([&](float &x, int r, int c) { x = p.at(r, c) * (x - delta[r]); });
-        add_weighted_rows(sum, ds, shared.k[slot]); // dQ += dS K
+        add_weighted_rows(sum, ds, shared.k); // dQ += dS K
     }
     UNROLL for (int r = 0; r < M / 8; r++) {
         int row = mine + sum.row(r);
@@ -189,7 +195,7 @@ static __global__ void __launch_bounds__(THREADS)
 template <int D, int M, int N>
 struct DkvTiles {
     SharedTile<WARPS * M, D> k, v;
-    SharedTile<N, D> q[2], dout[2]; // one in use, one arriving
+    SharedTile<N, D> q[2], dout; // one Q in use, and one arriving
     float lse[2][N], delta[2][N];
     Mask<M> mask;
 };
@@ -208,38 +214,39 @@ static DEVICE Span queries_of(const Block &b, int key) {
 // Here keys are the rows and queries the columns, so the tiles are P^T and dS^T.
 template <int D, int M, int N>
 static __global__ void __launch_bounds__(THREADS)
-    dkv_kernel(float *head_dkv, Upstream up, Block b, float scale) {
+    dkv_kernel(float *head_dkv, Upstream up, Block b, Span stretch, float scale) {
     auto &shared = *shared_memory<DkvTiles<D, M, N>>();
     Task<D> task{b};
     int first = task.tile * WARPS * M; // early keys are seen the most: start them
     int mine = first + warp_index() * M;
-    Span queries = shared.mask.load([&](int i) { return queries_of(b, first + i); });
+    Span queries = shared.mask.load(stretch, [&](int i) { return queries_of(b, first + i); });
     auto fetch = [&](int slot, int query) {
         shared.q[slot].fetch(task.of(b.q, D), query);
-        shared.dout[slot].fetch(task.of(up.dout, D), query);
         int i = threadIdx.x, row = min(query + i, b.rows - 1);
         if (i >= N) return;
         cp_async_4(&shared.lse[slot][i], task.of(up.lse, 1).row(row), query + i < b.rows);
         cp_async_4(&shared.delta[slot][i], task.of(up.delta, 1).row(row), query + i < b.rows);
     };
-    if (queries.lo < queries.hi) {
-        shared.k.fetch(task.k(), first);
-        shared.v.fetch(task.v(), first);
-        fetch(0, queries.lo);
-    }
+    if (queries.lo >= queries.hi) return;
+    shared.k.fetch(task.k(), first);
+    shared.v.fetch(task.v(), first);
+    fetch(0, queries.lo);
 
     WarpTile<M, D> dk = {}, dv = {};
     for (int query = queries.lo, slot = 0; query < queries.hi; query += N, slot ^= 1) {
         cp_async_wait();
-        __syncthreads(); // this slot is here, and the other has been read
-        if (query + N < queries.hi) fetch(slot ^ 1, query + N);
+        __syncthreads(); // Q is here, and the last dO has been read
+        shared.dout.fetch(task.of(up.dout, D), query);
         auto p = dot_rows<M>(shared.k, warp_index() * M, shared.q[slot]);
         p.each([&](float &x, int, int c) {
             x = fast_exp2(x * (scale * LOG2_E) - shared.lse[slot][p.col(c)]);
         });
         shared.mask.apply(p, query, 0);
-        add_weighted_rows(dv, p, shared.dout[slot]); // dV += P^T dO
-        auto ds = dot_rows<M>(shared.v, warp_index() * M, shared.dout[slot]);
+        cp_async_wait();
+        __syncthreads(); // dO is here
+        if (query + N < queries.hi) fetch(slot ^ 1, query + N);
+        add_weighted_rows(dv, p, shared.dout); // dV += P^T dO
+        auto ds = dot_rows<M>(shared.v, warp_index() * M, shared.dout);
         ds.each(
             [&](float &x, int r, int c) { x = p.at(r, c) * (x - shared.delta[slot][p.col(c)]); });
         add_weighted_rows(dk, ds, shared.q[slot]); // dK += dS^T Q
@@ -247,20 +254,28 @@ static __global__ void __launch_bounds__(THREADS)
     UNROLL for (int r = 0; r < M / 8; r++) {
         int row = mine + dk.row(r);
         if (row >= b.rows) continue;
-        dk.store_row(task.of(head_dkv, 2 * D).row(row), r, scale);
-        dv.store_row(task.of(head_dkv, 2 * D).row(row) + D, r, 1);
+        dk.merge_row(task.of(head_dkv, 2 * D).row(row), r, 1, scale);
+        dv.merge_row(task.of(head_dkv, 2 * D).row(row) + D, r, 1, 1);
     }
 }
 
 // ---- Launches ----
 // M = 32 lets each load from shared memory feed four mma, not two. Tiles are as large as fits in
-// 255 registers without a spill, and in the 99 KiB of shared memory that every GPU since sm_80 has.
+// 255 registers without a spill. At that an SM has the registers for two blocks, and every GPU
+// since sm_80 has the shared memory for two of 49 KiB. Only dkv at head size 128 takes more, so a
+// GPU with 100 KiB runs one block of it: half the queries a tile would cost a fifth more loads on
+// all.
+//
+// Tensor cores truncate as they add, so a sum over 1M keys would come out almost 1% low. Hence a
+// launch covers one stretch of the side that streams past, and adds its result in plain fp32.
+constexpr int STRETCH = 16 << 10;
 
-template <typename Tiles, int M, typename Kernel, typename... Args>
+template <typename Tiles, int M, int KIB = 49, typename Kernel, typename... Args>
 static void launch_tiles(Kernel kernel, Block b, Args... args) {
-    static_assert(sizeof(Tiles) <= 99 << 10);
-    launch(kernel, ceil_div(b.rows, WARPS * M) * b.h.heads, THREADS, sizeof(Tiles), args..., b,
-           1 / sqrtf(b.h.head_dim));
+    static_assert(sizeof(Tiles) <= KIB << 10);
+    for (int first = 0; first < b.rows; first += STRETCH)
+        launch(kernel, ceil_div(b.rows, WARPS * M) * b.h.heads, THREADS, sizeof(Tiles), args..., b,
+               Span{first, first + STRETCH}, 1 / sqrtf(b.h.head_dim));
 }
 
 template <int D>
@@ -271,9 +286,10 @@ static void forward(float *out, float *lse, Block b) {
 
 template <int D>
 static void backward(float *dq, float *head_dkv, Upstream up, Block b) {
-    constexpr int M = D == 128 ? 16 : 32, DQ_N = D == 64 ? 32 : 64, DKV_N = D == 32 ? 64 : 32;
-    launch_tiles<DqTiles<D, M, DQ_N>, M>(dq_kernel<D, M, DQ_N>, b, dq, up);
-    launch_tiles<DkvTiles<D, M, DKV_N>, M>(dkv_kernel<D, M, DKV_N>, b, head_dkv, up);
+    constexpr int M = D == 128 ? 16 : 32, N = D == 32 ? 64 : 32, DKV_KIB = D == 128 ? 57 : 49;
+    device_zero(head_dkv, sizeof(float) * b.rows * b.h.heads * 2 * D);
+    launch_tiles<DqTiles<D, M, N>, M>(dq_kernel<D, M, N>, b, dq, up);
+    launch_tiles<DkvTiles<D, M, N>, M, DKV_KIB>(dkv_kernel<D, M, N>, b, head_dkv, up);
 }
 
 void flash_forward(float *out, float *lse, Block block) {

@@ -70,13 +70,6 @@ struct WarpTile {
             x = make_float2(keep * x.x + scale * at(r, c), keep * x.y + scale * at(r, c + 1));
         }
     }
-
-    // to = scale * (this thread's r-th row)
-    DEVICE void store_row(float *to, int r, float scale) {
-        UNROLL for (int c = 0; c < MY_COLS; c += 2) {
-            *(float2 *)(to + col(c)) = make_float2(scale * at(r, c), scale * at(r, c + 1));
-        }
-    }
 };
 
 // Returns a[first_row ..][D] b[N][D]^T, for M rows: scores, or their gradients.

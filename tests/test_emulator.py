@@ -109,6 +109,11 @@ def test_misaligned_vector_is_reported():
     assert done.returncode != 0 and "misaligned" in done.stderr
 
 
+@pytest.mark.parametrize("arch", [86, 90])
+def test_tensor_cores_truncate(arch):
+    selftest("truncation", ARCH=arch)
+
+
 def test_gemm_bits_depend_on_the_shape_alone():
     selftest("gemm_bits")
 

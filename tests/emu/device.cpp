@@ -24,6 +24,7 @@ const char *cudaGetErrorString(cudaError_t error) {
     return "unrecognized error code";
 }
 
+int emu::architecture() { return (int)setting("EMU_ARCH", 86); }
 static int device_count() { return (int)emu::setting("EMU_GPUS", 8); }
 
 static cudaError_t find_device(int device) {
@@ -53,7 +54,7 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     CUDA_CALL;
-    *properties = {"emulated GPU", 8, 6, 4};
+    *properties = {"emulated GPU", emu::architecture() / 10, emu::architecture() % 10, 4};
     return find_device(device);
 }
 

@@ -20,6 +20,7 @@ double now();                                             // in seconds
 // ---- device.cpp ----
 
 extern int current_device;
+int architecture();                    // the compute capability, as in 86 or 90
 cudaError_t report(cudaError_t error); // keeps it for cudaGetLastError
 
 // Opens a call that returns `error` when EMU_FAIL says so, and holds the device until it returns.
@@ -69,5 +70,10 @@ void shared_end_round(); // each lane of one warp has run to its next meeting
 void check_shared_range(const void *address, int bytes, Site site);
 // One pass through the 32 banks, which serves 128 / bytes lanes. A lane with NULL sits it out.
 void count_bank_conflicts(const void *const *addresses, int bytes, Site site);
+
+// ---- tensor_core.cpp ----
+
+typedef float Row __attribute__((vector_size(8 * sizeof(float))));
+void tensor_core(Row &sum, const float a[16], const Row b[16]); // sum += the sum of a[k] b[k]
 
 } // namespace emu

@@ -97,11 +97,10 @@ static float half(uint32_t pair, int h) {
     return __uint_as_float(h ? pair & 0xffff0000 : pair << 16);
 }
 
-// m16n8k16. Products of bf16 are exact in a float, so fusing them with the sums changes nothing.
+// m16n8k16
 static void mma_warp(void *const operands[WARP], Site) {
-    typedef float Row __attribute__((vector_size(8 * sizeof(float))));
     float a[16][16];
-    Row b[16], sums[16] = {};
+    Row b[16], sums[16];
     for (int l = 0; l < WARP; l++) {
         const Product &lane = lane_of<Product>(operands, l);
         int g = l / 4, t = l % 4;
@@ -112,14 +111,14 @@ static void mma_warp(void *const operands[WARP], Site) {
                 a[g + 8 * (j & 1)][2 * t + h + 8 * (j >> 1)] = half(lane.a[j], h);
             for (int j = 0; j < 2; j++) b[2 * t + h + 8 * j][g] = half(lane.b[j], h);
         }
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; i++) sums[g + 8 * (i >> 1)][2 * t + (i & 1)] = lane.c[i];
     }
-    for (int k = 0; k < 16; k++)
-#pragma GCC unroll 16
-        for (int m = 0; m < 16; m++) sums[m] += a[m][k] * b[k];
+    for (int m = 0; m < 16; m++) tensor_core(sums[m], a[m], b);
     for (int l = 0; l < WARP; l++) {
         float *c = lane_of<Product>(operands, l).c;
 #pragma GCC unroll 4
-        for (int i = 0; i < 4; i++) c[i] += sums[l / 4 + 8 * (i >> 1)][2 * (l % 4) + (i & 1)];
+        for (int i = 0; i < 4; i++) c[i] = sums[l / 4 + 8 * (i >> 1)][2 * (l % 4) + (i & 1)];
     }
 }
 

@@ -159,7 +159,6 @@ void check_sums(const char *name, const double *got, const Sum *want, size_t cou
 
 // The title comes out first, so that it names the case that crashes or hangs.
 void case_begin(const char *format, ...) {
-    verdict = (Verdict){0};
     if (world.rank != 0) return;
     va_list args;
     va_start(args, format);
@@ -185,6 +184,7 @@ void case_end(void) {
     free(ranks);
     cases++;
     failed_cases += !passed;
+    verdict = (Verdict){0};
 
     while (allocations) {
         Allocation *a = allocations;
@@ -216,10 +216,12 @@ static int group_named(const char *name, const TestGroup *groups, int count) {
 void test_main(int argc, char **argv, const TestGroup *groups, int count) {
     ranks_start();
     long first_seed = 0, threads = 0;
-    uint64_t named = 0;
+    uint64_t named = 0, left_out = 0;
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "small") == 0)
             test_small = true;
+        else if (argv[i][0] == '-')
+            left_out |= UINT64_C(1) << group_named(argv[i] + 1, groups, count);
         else if (!number_after(&first_seed, argv[i], "seed=") &&
                  !number_after(&threads, argv[i], "threads="))
             named |= UINT64_C(1) << group_named(argv[i], groups, count);
@@ -228,7 +230,7 @@ void test_main(int argc, char **argv, const TestGroup *groups, int count) {
     comm_open(600);
 
     for (int g = 0; g < count; g++) {
-        if (named ? !(named >> g & 1) : groups[g].on_request) continue;
+        if (named ? !(named >> g & 1) : groups[g].on_request || left_out >> g & 1) continue;
         seed = random_bits(first_seed, g); // a group draws the same inputs when it runs alone
         draws = 0;
         groups[g].run();

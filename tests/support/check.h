@@ -1,9 +1,10 @@
 // What the C tests share: their main, random inputs, copies to and from the device, and verdicts.
 //
-//     [mpirun -np N] test_NAME [small] [seed=N] [threads=N] [GROUP...]
+//     [mpirun -np N] test_NAME [small] [seed=N] [threads=N] [GROUP... | -GROUP...]
 //
-// `small` keeps to shapes that suit the emulator and sanitizers. The last line has a hash of all
-// that rank 0 read from its device, so that two runs can be compared bit for bit.
+// -GROUP leaves one out. `small` keeps to shapes that suit the emulator and sanitizers. The last
+// line has a hash of all that rank 0 read from its device, so that two runs can be compared bit for
+// bit.
 #pragma once
 #include "runtime/device.h"
 #include "runtime/ranks.h"
@@ -18,7 +19,7 @@ __attribute__((noreturn)) void test_main(int argc, char **argv, const TestGroup 
 extern bool test_small;
 
 // A case is collective. It fails if any rank's check fails, or if no rank checks anything.
-PRINTF_LIKE(1) void case_begin(const char *format, ...);
+PRINTF_LIKE(1) void case_begin(const char *format, ...); // again, it prints more of the title
 void case_end(void);
 
 // ---- Memory, all of which lasts until case_end. Host arrays hold doubles. ----

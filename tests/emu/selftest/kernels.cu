@@ -158,3 +158,25 @@ CASE(tensor_core) {
         }
     }
 }
+
+// Every element of the result is `start` and 16 terms of `term`.
+__global__ static void add_terms(float start, float term, float want) {
+    uint32_t terms = pack_bf16(term, term), ones = pack_bf16(1, 1);
+    float sums[4] = {start, start, start, start};
+    mma(sums, {terms, terms, terms, terms}, ones, ones);
+    for (float sum : sums) EXPECT(sum == want);
+}
+
+CASE(truncation) {
+    cudaDeviceProp device;
+    OK(cudaGetDeviceProperties(&device, 0));
+    auto check = [](float start, float term, float want) {
+        for (float sign : {1.f, -1.f})
+            launch_on(stream, add_terms, 1, 32, 0, sign * start, sign * term, sign * want);
+    };
+    check(1, 0x1p-24f, 1 + 0x1p-20f); // all are added before the sum is rounded
+    check(1, 0x1p-25f, device.major == 9 ? 1 + 0x1p-21f : 1);
+    check(1, 0x7p-28f, 1);                      // each term is cut on its own
+    check(2 - 0x1p-23f, 0x1p-3f, 4 - 0x1p-22f); // to the nearest, this would be 4
+    check(INFINITY, 1, INFINITY);
+}
