@@ -28,6 +28,7 @@ from bench_tools import (
 
 CPU_MODEL = {"layers": 4, "dim": 256, "heads": 4, "kv-heads": 2, "ffn": 768, "vocab": 256}
 GPU_MODEL = {"layers": 30, "dim": 576, "heads": 9, "kv-heads": 3, "ffn": 1536, "vocab": 49152}
+BUILD = os.environ.get("CONTEXT_BUILD", "build")
 DOC_TOKEN = 10
 K = 1024
 
@@ -44,7 +45,7 @@ class Bench:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
         self.args, self.scratch = args, scratch
         self.gpu = args.backend == "cuda"
-        self.build = ROOT / "build" / args.backend
+        self.build = ROOT / BUILD / args.backend
         self.model = GPU_MODEL if self.gpu else CPU_MODEL
         self.shrink = 4 if args.quick and not self.gpu else 1
         self.peak = 0.0  # FLOP/s of one core, or of the GPU
@@ -228,9 +229,9 @@ def main() -> None:
         gpus = subprocess.run("nvidia-smi -L", shell=True, capture_output=True, text=True).stdout
         args.backend = "cuda" if "GPU" in gpus else "cpu"
 
-    build = f"build/{args.backend}"
+    build = f"{BUILD}/{args.backend}"
     make = ["make", "-s", "-C", ROOT, f"-j{os.cpu_count()}", f"BACKEND={args.backend}"]
-    output_of([*make, f"{build}/train", f"{build}/scripts/bench_kernels"])
+    output_of([*make, f"BUILD={build}", f"{build}/train", f"{build}/scripts/bench_kernels"])
     if args.backend == "cpu":  # both sides get the same cores
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: max(2, args.cores)])
     with tempfile.TemporaryDirectory() as scratch:

@@ -10,22 +10,21 @@ from harness import ROOT
 
 PASSES, FAILS, HANGS = "true", "exit 3", "echo $$ >hung.pid; exec sleep 60"
 TRAIN = """
-while [ "$1" != --out ]; do shift; done
+for rate in 1 $((RANKS * 80 + 20)) 1 9999; do echo "step 1/4 | $rate tokens/s | 1 FLOP/s"; done
+while [ "$1" != --out ]; do [ $# -gt 0 ] || exit 0; shift; done
 mkdir "$2"
 loss=5.5 norm=2
 case "$2" in */"$ODD_RUN") eval "$ODDITY" ;; esac
-for rate in 1 $((RANKS * 80 + 20)) 1 9999; do
-    echo '{"step": 1, "loss": '$loss', "grad_norm": '$norm', "tokens_per_s": '$rate'}'
-done >"$2/log.jsonl"
+for step in 1 2; do echo '{"loss": '$loss', "grad_norm": '$norm'}'; done >"$2/log.jsonl"
 """
 PROGRAMS = {
     "bin/nvidia-smi": 'case $1 in -L) echo "GPU 0: Toy"; echo "GPU 1: Toy";; '
     "*compute_cap) echo 8.9;; *) echo Toy, 24 GiB, 580;; esac",
     "bin/nvcc": "echo release 13.0",
-    "bin/make": 'echo make got "$@"',
+    "bin/make": 'echo make got "$GPU_ARCHS"',
     "bin/mpirun": '[ "$1" = --version ] && exit; shift 5; export RANKS=$1; shift; exec "$@"',
     "bin/compute-sanitizer": PASSES,
-    "scripts/bench": 'echo bench got "$@"',
+    "scripts/bench": 'echo bench got "$GPU_ARCHS" "$PYTHON" "$@"',
     "build/cuda/train": TRAIN,
     **{f"build/cuda/tests/test_{name}": PASSES for name in ("ops", "attention", "model")},
 }
@@ -50,9 +49,11 @@ def test_one_report_holds_the_host_and_every_stage(tmp_path):
     report, verdicts = gpu_check(tmp_path)
     stages = ["build", "kernels", "sanitizer", "ranks", "scaling", "bench"]
     assert verdicts == dict.fromkeys(stages, "passed")
-    for fact in ("Toy, 24 GiB, 580", "release 13.0", "commit: ", "GPU_ARCHS=89 tests"):
+    for fact in ("Toy, 24 GiB, 580", "release 13.0", "commit: ", "make got 89"):
         assert fact in report
-    assert "bench got --quick --backend cuda" in report
+    assert "bench got 89 python3 --quick --backend cuda" in report
+    assert "test_ops huge" in report and report.count("test_ops small -matmul") == 2
+    assert "--out" not in report.partition("==== scaling")[2]
     assert re.search(r"2 +ulysses +180 +0\.90", report)
 
 
