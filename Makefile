@@ -24,8 +24,9 @@ BUILD ?= build/$(BACKEND)
 .DEFAULT_GOAL := $(or $(.DEFAULT_GOAL),$(BUILD)/train)
 
 # The model and the schedules exist once. A back end is the files that end in its name.
-FOLDERS := model attention data runtime
-C_FILES := $(wildcard $(FOLDERS:=/*.c))
+FOLDERS := run checkpoint data model attention runtime
+C_FILES := $(wildcard $(FOLDERS:=/*.c) $(FOLDERS:=/kernels/*.c))
+CU_FILES := $(wildcard $(FOLDERS:=/*.cu) $(FOLDERS:=/kernels/*.cu))
 SOURCES := $(filter-out %_cpu.c,$(C_FILES))
 
 ifeq ($(BACKEND),cpu)
@@ -35,11 +36,11 @@ ifeq ($(BACKEND),cpu)
   LIBS    := -lopenblas
   LINK    := $(CC)
 else ifeq ($(BACKEND),cuda)
-  SOURCES += $(wildcard $(FOLDERS:=/*_cuda.cu))
+  SOURCES += $(CU_FILES)
   REAL    := bf16
   LINK    := $(CXX)
 else ifeq ($(BACKEND),emu)
-  SOURCES += $(wildcard $(FOLDERS:=/*_cuda.cu) tests/emu/*.cpp)
+  SOURCES += $(CU_FILES) $(wildcard tests/emu/*.cpp)
   REAL    := bf16
   LIBS    := -lopenblas
   LINK    := $(CXX)
@@ -79,12 +80,12 @@ train: $(BUILD)/train
 	@cp -f $< $@
 	@echo "./train uses the $(BACKEND) back end"
 
-tests: $(BUILD)/train $(BUILD)/scripts/bench_kernels $(TESTS)
+tests: $(BUILD)/train $(BUILD)/benchmarks/bench_kernels $(TESTS)
 
 $(BUILD)/tests/%: $(BUILD)/tests/%.c.o $(SUPPORT) $(BUILD)/libcontext.a
 	$(LINK_PROGRAM)
 
-$(BUILD)/scripts/%: $(BUILD)/scripts/%.c.o $(BUILD)/libcontext.a
+$(BUILD)/benchmarks/bench_kernels $(BUILD)/docs/pictures/facts: %: %.c.o $(BUILD)/libcontext.a
 	$(LINK_PROGRAM)
 
 $(BUILD)/libcontext.a: $(OBJECTS)
@@ -116,7 +117,7 @@ dist:
 	@mkdir -p build
 	tar -czf build/context.c-$(VERSION).tar.gz --transform 's,^,context.c-$(VERSION)/,S' \
 	    --owner=0 --group=0 --sort=name --exclude=__pycache__ \
-	    Makefile cuda.mk README.md train.c pyproject.toml .clang-* .ci $(FOLDERS) scripts tests docs
+	    Makefile cuda.mk README.md train.c pyproject.toml .clang-* .ci $(FOLDERS) scripts benchmarks tests docs
 
 mutants:
 	tests/mutants

@@ -2,29 +2,29 @@
 
 #include <stdlib.h>
 
-#include "runtime/ranks.h"
-
 // Bytes in one token's row, over all heads.
 static size_t q_bytes(const Attention *a) { return sizeof(real) * a->h.heads * a->h.head_dim; }
 static size_t kv_bytes(const Attention *a) {
     return sizeof(real) * a->h.kv_heads * 2 * a->h.head_dim;
 }
 
-void attention_plan(Attention *a, const Split *split, Heads h, Memory *memory) {
+void attention_reserve(Attention *a, const Split *split, Heads h, Memory *memory) {
     *a = (Attention){.h = h, .rows = split->rows};
     int ranks = split->ulysses.size;
-    ulysses_plan(&a->ulysses, split, MAX(q_bytes(a), kv_bytes(a)), memory);
-    ring_plan(&a->ring, split, (Heads){h.heads / ranks, h.kv_heads / ranks, h.head_dim}, memory);
+    ulysses_reserve(&a->ulysses, split, MAX(q_bytes(a), kv_bytes(a)), memory);
+    ring_reserve(&a->ring, split, (Heads){h.heads / ranks, h.kv_heads / ranks, h.head_dim}, memory);
     TAKE(memory, a->delta, a->rows, h.heads);
 }
 
 void attention_set_mask(Attention *a, const int *tokens) {
     const Split *split = a->ring.split;
-    if (a->has_mask && split->doc_token == NO_DOCUMENTS) return; // it is the same every time
-    a->has_mask = true;
+    if (a->pairs && split->doc_token == NO_DOCUMENTS) return; // it is the same every time
     int *starts = host_alloc(split->layout.seq_len, sizeof *starts);
     find_documents(starts, tokens, split->layout.seq_len, split->doc_token);
     ring_set_mask(&a->ring, starts);
+    a->pairs = 0;
+    for (int query = 0; query < split->layout.seq_len; query++)
+        a->pairs += query + 1 - starts[query];
     free(starts);
 }
 

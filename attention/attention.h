@@ -13,11 +13,12 @@ typedef struct {
     Ulysses ulysses;
     Ring ring;
     float *delta; // [rows][heads]
-    bool has_mask;
+    int64_t
+        pairs; // of a query and a key that it sees, in the whole sequence; 0 until a mask is set
 } Attention;
 
 // `split` must outlive the attention.
-void attention_plan(Attention *a, const Split *split, Heads h, Memory *memory);
+void attention_reserve(Attention *a, const Split *split, Heads h, Memory *memory);
 
 // Sets the mask for one sequence, from all seq_len of its tokens, on the host.
 void attention_set_mask(Attention *a, const int *tokens);

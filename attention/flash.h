@@ -1,4 +1,4 @@
-// Attention between one shard of queries and one shard of keys: flash_cpu.c or flash_cuda.cu.
+// Attention between one shard of queries and one shard of keys: the flash files of kernels/.
 // The kernels know nothing of ranks, layouts, causality or documents. They get one span of keys
 // for each query, and neither end of the spans ever falls from one row to the next.
 //
@@ -6,7 +6,11 @@
 // A head's bits do not depend on the other heads, the thread count or timing.
 #pragma once
 #include "attention/layout.h"
-#include "model/ops.h"
+#include "runtime/device.h"
+
+typedef struct {
+    int heads, kv_heads, head_dim;
+} Heads;
 
 typedef struct {
     int rows; // of queries, and of keys
@@ -17,6 +21,7 @@ typedef struct {
     void *workspace;   // flash_workspace_bytes
 } Block;
 
+bool flash_has_head_dim(int head_dim);
 size_t flash_workspace_bytes(int head_dim);
 
 // Folds the block into out[rows][heads][head_dim] and lse[rows][heads], which start as 0 and -inf.
@@ -29,7 +34,7 @@ void flash_forward(float *out, float *lse, Block block);
 void flash_backward(float *dq, float *head_dkv, const real *dout, const float *lse,
                     const float *delta, Block block);
 
-// ---- Around the kernels: glue_cpu.c or glue_cuda.cu ----
+// ---- Around the kernels: the glue files ----
 
 // delta[count] = the dot products of dout[count][head_dim] and out[count][head_dim]
 void flash_delta(float *delta, const real *dout, const real *out, size_t count, int head_dim);

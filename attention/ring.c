@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "runtime/comm.h"
-#include "runtime/ranks.h"
 #include "runtime/trace.h"
 
 // Elements in one shard of: Q or the output; K and V together; the log-sum-exp or delta.
@@ -23,7 +22,7 @@ static Sizes shard_sizes(const Ring *ring) {
 // next rank, and a new first one comes from the previous rank.
 
 typedef struct {
-    Ring *ring;
+    const Ring *ring;
     const void *own; // [held_shards] the run at step 0
     void *slots;     // [held_shards + 1] one for each shard in use, and one for that in flight
     size_t bytes;    // of a shard
@@ -42,7 +41,6 @@ static void *held(const Conveyor *c, int j, int step) {
 static Exchange hop(const Conveyor *c, int step) {
     const Split *split = c->ring->split;
     Group g = split->ring;
-    c->ring->bytes_sent += c->bytes;
     return (Exchange){.send = held(c, split->held_shards - 1, step),
                       .to = group_rank(g, g.index + 1),
                       .receive = held(c, 0, step + 1),
@@ -64,7 +62,7 @@ static void pass(const Conveyor *keys, const Conveyor *sums, int step) {
 
 // ---- Memory and the mask ----
 
-void ring_plan(Ring *ring, const Split *split, Heads h, Memory *memory) {
+void ring_reserve(Ring *ring, const Split *split, Heads h, Memory *memory) {
     *ring = (Ring){.split = split, .h = h};
     Sizes size = shard_sizes(ring);
     int n = split->held_shards, steps = split->layout.shards;

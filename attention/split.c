@@ -1,7 +1,5 @@
 #include "attention/split.h"
 
-#include <stdio.h>
-
 #include "runtime/ranks.h"
 
 enum {
@@ -9,13 +7,11 @@ enum {
     DOCUMENT_CHUNK = 128, // one tile of queries: fine enough to share out every document evenly
 };
 
-// "1, 2, 3, 6". The text lasts until the next call.
-static const char *divisors(int n) {
-    static char text[2048];
-    size_t length = 0;
-    for (int d = 1; d <= n && length + 16 < sizeof text; d++)
-        if (n % d == 0) length += sprintf(text + length, d == 1 ? "%d" : ", %d", d);
-    return text;
+static Text divisors(int n) { // "1, 2, 3, 6"
+    Text list = {"1"};
+    for (int d = 2; d <= n; d++)
+        if (n % d == 0) list = text_of("%s, %d", list.text, d);
+    return list;
 }
 
 static int ulysses_degree(const SplitRequest *request, int kv_heads, int degree) {
@@ -28,7 +24,7 @@ static int ulysses_degree(const SplitRequest *request, int kv_heads, int degree)
     if (request->ulysses_degree && most % request->ulysses_degree)
         refuse("--ulysses-degree %d must divide both the CP degree (%d) and the KV heads (%d); "
                "these work: %s",
-               request->ulysses_degree, degree, kv_heads, divisors(most));
+               request->ulysses_degree, degree, kv_heads, divisors(most).text);
     return request->ulysses_degree ? request->ulysses_degree : most;
 }
 
@@ -57,11 +53,11 @@ static Group axis(int rank, int size, int stride) {
 Split split_make(const SplitRequest *request, int kv_heads, int ranks, int rank) {
     if (ranks % request->dp)
         refuse("--dp %d does not divide the rank count (%d); these do: %s", request->dp, ranks,
-               divisors(ranks));
+               divisors(ranks).text);
     int degree = ranks / request->dp;
     if (request->bitwise % degree)
         refuse("the CP degree (%d) does not divide --bitwise %d; these degrees work: %s", degree,
-               request->bitwise, divisors(request->bitwise));
+               request->bitwise, divisors(request->bitwise).text);
     int ulysses = ulysses_degree(request, kv_heads, degree), ring = degree / ulysses;
 
     // With --bitwise, the shards and slices do not depend on the ranks at all.

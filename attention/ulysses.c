@@ -3,7 +3,7 @@
 #include "attention/flash.h"
 #include "runtime/trace.h"
 
-void ulysses_plan(Ulysses *u, const Split *split, size_t widest_row_bytes, Memory *memory) {
+void ulysses_reserve(Ulysses *u, const Split *split, size_t widest_row_bytes, Memory *memory) {
     *u = (Ulysses){.group = split->ulysses, .rows = split->rows};
     if (u->group.size > 1) TAKE(memory, u->staging, u->rows, widest_row_bytes);
 }
@@ -19,7 +19,6 @@ static void all_to_all(Ulysses *u, char *receive, const char *send, size_t piece
     }
     comm_start(exchanges, u->group.size);
     comm_wait();
-    u->bytes_sent += (double)piece_bytes * (u->group.size - 1);
 }
 
 // A cell is one row of one rank's share of the heads.

@@ -2,8 +2,6 @@
 
 #include <ctype.h>
 #include <inttypes.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -14,23 +12,10 @@ enum { SNIFF_BYTES = 1 << 16 }; // how much of a file without a header decides w
 #define NPY_MAGIC "\x93NUMPY"
 #define NPY_ADVICE "save it with numpy.save(path, tokens.astype('<u4').ravel())"
 
-static PRINTF_LIKE(1) const char *problem(const char *format, ...) {
-    static char line[512];
-    va_list args;
-    va_start(args, format);
-    vsnprintf(line, sizeof line, format, args);
-    va_end(args);
-    return line;
-}
-
 static uint64_t little_endian(const uint8_t *bytes, int width) {
     uint64_t value = 0;
     for (int i = 0; i < width; i++) value |= (uint64_t)bytes[i] << 8 * i;
     return value;
-}
-
-static bool starts_with(const uint8_t *bytes, int64_t size, const char *start) {
-    return size >= (int64_t)strlen(start) && !memcmp(bytes, start, strlen(start));
 }
 
 static bool has_suffix(const char *name, const char *suffix) {
@@ -52,9 +37,9 @@ static const char *check_count(const TokenFormat *format, int64_t size) {
     return format->count ? NULL : "is empty: it has a header and no tokens; leave it out";
 }
 
-// ---- llm.c shards: 256 int32 words, then the tokens ----
+// ---- llm.c's token files: 256 int32 words, then the tokens ----
 
-enum { SHARD_HEADER_BYTES = 1024, MAGIC_16 = 20240520, MAGIC_32 = 20240801 };
+enum { HEADER_BYTES = 1024, MAGIC_16 = 20240520, MAGIC_32 = 20240801 };
 enum { WORD_MAGIC, WORD_VERSION, WORD_COUNT, WORD_TAG, WORD_VOCAB };
 enum { VOCAB_TAG = 0x62636f76 }; // "vocb": llm.c leaves these two words zero, prepare.py fills them
 
@@ -62,22 +47,22 @@ static int word(const uint8_t *header, int index) {
     return (int32_t)little_endian(header + 4 * index, 4);
 }
 
-// All of llm.c's files start with a date in 2024. A shard whose magic number is damaged still has a
+// All of llm.c's files start with a date in 2024. One whose magic number is damaged still has a
 // count that fits its size, and must not pass for a file without a header.
 static bool has_llmc_header(const uint8_t *bytes, int64_t size) {
     if (size >= 4 && word(bytes, WORD_MAGIC) / 10000 == 2024) return true;
-    if (size <= SHARD_HEADER_BYTES) return false;
-    int64_t count = word(bytes, WORD_COUNT), rest = size - SHARD_HEADER_BYTES;
+    if (size <= HEADER_BYTES) return false;
+    int64_t count = word(bytes, WORD_COUNT), rest = size - HEADER_BYTES;
     return (rest == 2 * count || rest == 4 * count) && !word(bytes, 255);
 }
 
-static const char *parse_shard(TokenFormat *format, const uint8_t *bytes, int64_t size) {
+static const char *parse_llmc(TokenFormat *format, const uint8_t *bytes, int64_t size) {
     int magic = word(bytes, WORD_MAGIC);
     if (magic != MAGIC_16 && magic != MAGIC_32)
         return problem("has an llm.c header with the magic number %d, but token shards have %d or "
                        "%d; data/prepare.py writes them",
                        magic, MAGIC_16, MAGIC_32);
-    if (size < SHARD_HEADER_BYTES)
+    if (size < HEADER_BYTES)
         return "is truncated inside its 1024-byte header; copy or write it again";
     bool wide = magic == MAGIC_32, tagged = word(bytes, WORD_TAG) == VOCAB_TAG;
     int version = word(bytes, WORD_VERSION), expected = wide ? 7 : 1;
@@ -85,8 +70,8 @@ static const char *parse_shard(TokenFormat *format, const uint8_t *bytes, int64_
         return problem("is a shard of version %d, but the magic number %d goes with version %d; "
                        "write it again with data/prepare.py",
                        version, magic, expected);
-    *format = (TokenFormat){.kind = wide ? KIND_SHARD_32 : KIND_SHARD_16,
-                            .offset = SHARD_HEADER_BYTES,
+    *format = (TokenFormat){.kind = wide ? KIND_LLMC_32 : KIND_LLMC_16,
+                            .offset = HEADER_BYTES,
                             .count = (uint32_t)word(bytes, WORD_COUNT),
                             .width = wide ? 4 : 2,
                             .vocab = tagged ? word(bytes, WORD_VOCAB) : 0};
@@ -147,8 +132,7 @@ static const char *parse_npy(TokenFormat *format, const uint8_t *bytes, int64_t 
     char dict[2048] = ""; // past this, an array of integers has only padding
     memcpy(dict, bytes + start, MIN(length, (int64_t)sizeof dict - 1));
     *format = (TokenFormat){.kind = KIND_NPY, .offset = start + length};
-    const char *error = parse_npy_dict(format, dict);
-    return error ? error : check_count(format, size);
+    return parse_npy_dict(format, dict) ?: check_count(format, size);
 }
 
 // ---- Files without a header ----
@@ -172,75 +156,48 @@ static const char *parse_headerless(TokenFormat *format, const uint8_t *bytes, i
     return NULL;
 }
 
-static bool is_utf16(const uint8_t *bytes, int size) {
-    if (starts_with(bytes, size, "\xff\xfe") || starts_with(bytes, size, "\xfe\xff")) return true;
-    int latin = 0; // without a BOM, it shows as letters between zeros
-    for (int i = 0; i + 2 <= size; i += 2)
-        latin += !(bytes[i] && bytes[i + 1]) && is_plain(bytes[i] | bytes[i + 1]);
-    return latin > size / 4;
-}
-
-static bool is_json_lines(const uint8_t *bytes, int size, const char *name) {
+static bool is_json_lines(Bytes start, const char *name) {
     if (has_suffix(name, ".jsonl") || has_suffix(name, ".ndjson")) return true;
-    bool object = starts_with(bytes, size, "{\"") || starts_with(bytes, size, UTF8_BOM "{\"");
+    bool object = starts_with(start, "{\"") || starts_with(start, UTF8_BOM "{\"");
     if (!object || has_suffix(name, ".txt")) return false;
-    return memmem(bytes, size, "}\n{\"", 4) || memmem(bytes, size, "}\r\n{\"", 5);
+    return memmem(start.data, start.size, "}\n{\"", 4) ||
+           memmem(start.data, start.size, "}\r\n{\"", 5);
 }
 
-static const char *parse_text(TokenFormat *format, const uint8_t *bytes, int64_t size,
-                              const char *name) {
-    int sniffed = MIN(size, SNIFF_BYTES);
-    if (is_json_lines(bytes, sniffed, name))
+static const char *parse_text(TokenFormat *format, Bytes file, const char *name) {
+    Bytes start = {file.data, MIN(file.size, SNIFF_BYTES)};
+    if (is_json_lines(start, name))
         return "is JSON Lines; make shards of its text with data/prepare.py FILE --out DIR";
-    if (is_utf16(bytes, sniffed))
+    if (starts_with(start, "\xff\xfe") || starts_with(start, "\xfe\xff"))
         return "is UTF-16 or UTF-32 text; save it as UTF-8, or make shards of it with "
                "data/prepare.py FILE --out DIR";
-    const uint8_t *nul = memchr(bytes, 0, sniffed);
+    const uint8_t *nul = start.size ? memchr(start.data, 0, start.size) : NULL;
     if (nul)
-        return problem("is a binary file of no known kind (byte %td is NUL); give text, llm.c "
-                       "shards, .npy, or uint16 tokens in a file named .bin",
-                       nul - bytes);
-    *format = (TokenFormat){.kind = KIND_TEXT, .count = size, .width = 1};
+        return problem("is UTF-16, or a binary file of no known kind (byte %td is NUL); give UTF-8 "
+                       "text, llm.c shards, .npy, or uint16 tokens in a file named .bin",
+                       nul - start.data);
+    *format = (TokenFormat){.kind = KIND_TEXT, .count = file.size, .width = 1};
     return NULL;
 }
 
 // ---- Telling them apart ----
 
-#define UNPACK "; unpack it first"
-#define EXPORT "; export its text as JSON Lines, and make shards of that with data/prepare.py"
-
-static const struct {
-    const char *start, *problem;
-} FOREIGN[] = {
-    {"\x1f\x8b\x08", "is a gzip file; gunzip it, or give gzipped text to data/prepare.py"},
-    {"\x28\xb5\x2f\xfd", "is a zstd file" UNPACK},
-    {"\xfd\x37zXZ", "is an xz file" UNPACK},
-    {"BZh91AY", "is a bzip2 file" UNPACK},
-    {"PK\x03\x04", "is a zip file, as .npz and PyTorch files are; unpack it, or " NPY_ADVICE},
-    {"PAR1\x15", "is a Parquet file" EXPORT},
-    {"ARROW1", "is an Arrow file" EXPORT},
-    {"%PDF-", "is a PDF file; extract its text first"},
-    {"version https://git-lfs", "is a Git LFS pointer, not the data; run git lfs pull"},
-};
-
-const char *format_parse(TokenFormat *format, const uint8_t *bytes, int64_t size,
-                         const char *name) {
-    for (int i = 0; i < COUNT(FOREIGN); i++)
-        if (starts_with(bytes, size, FOREIGN[i].start)) return FOREIGN[i].problem;
-    if (starts_with(bytes, size, NPY_MAGIC)) return parse_npy(format, bytes, size);
-    if (has_llmc_header(bytes, size)) return parse_shard(format, bytes, size);
+const char *format_parse(TokenFormat *format, Bytes file, const char *name) {
+    if (file_disguise(file)) return file_disguise(file);
+    if (starts_with(file, NPY_MAGIC)) return parse_npy(format, file.data, file.size);
+    if (has_llmc_header(file.data, file.size)) return parse_llmc(format, file.data, file.size);
 
     bool bin = has_suffix(name, ".bin"), npy = has_suffix(name, ".npy");
-    if (size == 0 && (bin || npy)) return "is empty; write it again, or leave it out";
+    if (file.size == 0 && (bin || npy)) return "is empty; write it again, or leave it out";
     if (npy) return "does not start as a .npy file does; " NPY_ADVICE;
-    return bin ? parse_headerless(format, bytes, size) : parse_text(format, bytes, size, name);
+    return bin ? parse_headerless(format, file.data, file.size) : parse_text(format, file, name);
 }
 
 const char *format_describe(TokenKind kind) {
     static const char *const words[] = {
         [KIND_TEXT] = "text, one token per byte",
-        [KIND_SHARD_16] = "llm.c shards, 16-bit",
-        [KIND_SHARD_32] = "llm.c shards, 32-bit",
+        [KIND_LLMC_16] = "llm.c shards, 16-bit",
+        [KIND_LLMC_32] = "llm.c shards, 32-bit",
         [KIND_NPY] = ".npy integers",
         [KIND_HEADERLESS] = ".bin with no header, assumed to be uint16",
     };
@@ -253,9 +210,10 @@ int64_t format_token(const TokenFormat *format, const uint8_t *bytes, int64_t in
     return (int64_t)(bits << spare) >> spare;
 }
 
-int64_t format_clean_text(uint8_t *out, const uint8_t *text, int64_t size) {
+int64_t format_clean_text(uint8_t *out, Bytes text) {
     int64_t kept = 0;
-    for (int64_t i = starts_with(text, size, UTF8_BOM) ? 3 : 0; i < size; i++)
-        if (text[i] != '\r' || i + 1 == size || text[i + 1] != '\n') out[kept++] = text[i];
+    for (size_t i = starts_with(text, UTF8_BOM) ? 3 : 0; i < text.size; i++)
+        if (text.data[i] != '\r' || i + 1 == text.size || text.data[i + 1] != '\n')
+            out[kept++] = text.data[i];
     return kept;
 }

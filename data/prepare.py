@@ -24,20 +24,13 @@ def stop(status: int, message: object) -> NoReturn:
     sys.exit(status)
 
 
-def restart_in_venv(missing: str | None) -> NoReturn:
-    root = Path(__file__).resolve().parent.parent
-    python = root / ".venv/bin/python"
-    if python.exists() and Path(sys.prefix).resolve() != (root / ".venv").resolve():
-        os.execv(python, [str(python), *sys.argv])
-    stop(1, f"Python lacks {missing}; run {root}/scripts/setup, which installs it in {root}/.venv")
-
-
 try:
     from encoders import Encoder
     from shards import Shards
     from tqdm import tqdm
-except ModuleNotFoundError as absent:
-    restart_in_venv(absent.name)
+except ModuleNotFoundError:
+    PYTHON = Path(__file__).resolve().parent.parent / "scripts/python"
+    os.execv(PYTHON, [PYTHON, "numpy,tokenizers,tqdm", *sys.argv])
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,19 +1,11 @@
 #include "data/tokens.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
-#include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
-#include "data/files.h"
 #include "data/formats.h"
-#include "runtime/ranks.h"
 
 enum { TEXT_LIMIT_BYTES = 1 << 30 }; // per stream; every rank holds a copy
 enum { SAMPLE_RUNS = 256, RUN_TOKENS = 1 << 14 };
@@ -29,23 +21,6 @@ struct TokenFile {
     uint8_t *text; // the cleaned text, or NULL for a token file
 };
 
-static char message[PATH_MAX + 512];
-
-// Returns NULL, with errno set, on failure.
-static const uint8_t *map_file(struct stat *status, const char *path) {
-    int fd = open(path, O_RDONLY);
-    if (fd < 0) return NULL;
-    const void *bytes = MAP_FAILED;
-    if (!fstat(fd, status))
-        bytes = status->st_size ? mmap(NULL, status->st_size, PROT_READ, MAP_PRIVATE, fd, 0) : "";
-    close(fd);
-    return bytes == MAP_FAILED ? NULL : bytes;
-}
-
-static void unmap_file(const uint8_t *bytes, const struct stat *status) {
-    if (status->st_size && munmap((void *)bytes, status->st_size)) crash("cannot unmap a file");
-}
-
 // ---- Reading ----
 
 static const TokenFile *file_at(const Tokens *tokens, int64_t position) {
@@ -60,42 +35,37 @@ static const TokenFile *file_at(const Tokens *tokens, int64_t position) {
     return &tokens->files[low];
 }
 
-static const char *lost_file(const Tokens *tokens, const TokenFile *file, const char *reason) {
-    snprintf(message, sizeof message,
-             "%s %s can no longer be read on host %s: %s; put it back as it was", tokens->flag,
-             file->path, world.host, reason);
-    return message;
-}
-
-// Reads values of any size. Returns NULL or a message.
+// Reads values of any size.
 static const char *read_run(const Tokens *tokens, int64_t *out, int64_t start, int count) {
     for (int done = 0; done < count;) {
         const TokenFile *file = file_at(tokens, start + done);
-        struct stat status = file->status;
-        const uint8_t *bytes = file->text ? file->text : map_file(&status, file->path);
-        if (!bytes) return lost_file(tokens, file, strerror(errno));
-        bool same = status.st_size == file->status.st_size;
-        int64_t at = start + done - file->start;
-        while (same && done < count && at < file->format.count)
-            out[done++] = format_token(&file->format, bytes, at++);
-        if (!file->text) unmap_file(bytes, &status);
-        if (!same) return lost_file(tokens, file, "its size has changed");
+        Bytes mapped = {0};
+        const char *error = file->text ? NULL : file_map(&mapped, file->path);
+        if (!error && !file->text && mapped.size != (size_t)file->status.st_size)
+            error = "its size has changed";
+        for (int64_t at = start + done - file->start;
+             !error && done < count && at < file->format.count;)
+            out[done++] = format_token(&file->format, file->text ?: mapped.data, at++);
+        file_unmap(mapped);
+        if (error)
+            return problem("%s %s can no longer be read on host %s: %s; put it back as it was",
+                           tokens->flag, file->path, world.host, error);
     }
     return NULL;
 }
 
 static const char *stray_token(const Tokens *tokens, int64_t position, int64_t token, int vocab) {
     const TokenFile *file = file_at(tokens, position);
-    char value[32], advice[64] = "";
-    snprintf(value, sizeof value, file->format.is_signed ? "%" PRId64 : "%" PRIu64, token);
+    Text advice = {""};
     if (token >= 0 && token < TOKEN_VOCAB_LIMIT)
-        snprintf(advice, sizeof advice, ", or give a new model --vocab %d or more",
-                 MAX((int)token + 1, tokens_vocab(tokens)));
-    snprintf(message, sizeof message,
-             "%s %s has token %s at offset %" PRId64 ", outside the vocabulary of %d; tokenize "
-             "with the model's own tokenizer%s",
-             tokens->flag, file->path, value, position - file->start, vocab, advice);
-    return message;
+        advice = text_of(", or give a new model --vocab %d or more",
+                         MAX((int)token + 1, tokens_vocab(tokens)));
+    return problem("%s %s has token %s at offset %" PRId64
+                   ", outside the vocabulary of %d; tokenize "
+                   "with the model's own tokenizer%s",
+                   tokens->flag, file->path,
+                   text_of(file->format.is_signed ? "%" PRId64 : "%" PRIu64, token).text,
+                   position - file->start, vocab, advice.text);
 }
 
 const char *tokens_read(const Tokens *tokens, int *out, int64_t start, int count, int vocab) {
@@ -126,29 +96,27 @@ static void refuse_mix(const char *flag, const TokenFile *a, const TokenFile *b)
                flag, a->path, a->format.vocab, b->path, b->format.vocab);
 }
 
-// Takes over `path`. Text files without a byte are left out, so they mix with any kind.
+// Text files without a byte are left out, so they mix with any kind.
 static void append_file(Tokens *tokens, char *path) {
     TokenFile *file = &tokens->files[tokens->file_count];
     *file = (TokenFile){.path = path, .start = tokens->count};
-    const uint8_t *bytes = map_file(&file->status, path);
-    if (!bytes) files_refuse_unreadable(tokens->flag, path, errno);
-    int64_t size = file->status.st_size;
-    const char *problem = format_parse(&file->format, bytes, size, path);
-    if (problem) files_refuse(tokens->flag, path, problem);
-    if (size == 0) {
-        free(path);
-        return;
-    }
+    Bytes bytes;
+    const char *error = file_map(&bytes, path) ?: os_problem(stat(path, &file->status));
+    if (error) refuse("%s %s cannot be read: %s", tokens->flag, path, error);
+    error = format_parse(&file->format, bytes, path);
+    if (error) refuse("%s %s %s", tokens->flag, path, error);
+    if (bytes.size == 0) return;
     refuse_mix(tokens->flag, tokens->files, file);
     if (file->format.kind == KIND_TEXT) {
-        if (tokens->count + size > TEXT_LIMIT_BYTES)
-            files_refuse(tokens->flag, path,
-                         "takes the text past 1 GiB, the most that is read into memory; make "
-                         "shards of it with data/prepare.py FILE --tokenizer bytes --out DIR");
-        file->text = host_alloc(size, 1);
-        file->format.count = format_clean_text(file->text, bytes, size);
+        if (tokens->count + bytes.size > TEXT_LIMIT_BYTES)
+            refuse(
+                "%s %s takes the text past 1 GiB, the most that is read into memory; make shards "
+                "of it with data/prepare.py FILE --tokenizer bytes --out DIR",
+                tokens->flag, path);
+        file->text = host_alloc(bytes.size, 1);
+        file->format.count = format_clean_text(file->text, bytes);
     }
-    unmap_file(bytes, &file->status);
+    file_unmap(bytes);
     tokens->count += file->format.count;
     tokens->file_count++;
 }
@@ -174,22 +142,15 @@ static void take_sample(Tokens *tokens) {
 }
 
 static void refuse_ranks_that_differ(const Tokens *tokens) {
-    struct {
-        int64_t count;
-        uint64_t hash;
-        int64_t vocab;
-        char host[sizeof world.host];
-    } mine = {tokens->count, tokens->hash, tokens_vocab(tokens), ""}, *all;
-    memcpy(mine.host, world.host, sizeof mine.host);
-    all = ranks_gather(&mine, sizeof mine);
-    for (int r = 1; r < world.size; r++)
-        if (all[r].hash != all[0].hash || all[r].vocab != all[0].vocab)
-            refuse("%s differs between hosts: %s (rank %d) has %" PRId64 " tokens with hash "
-                   "%016" PRIx64 ", but %s (rank 0) has %" PRId64 " with hash %016" PRIx64
-                   "; copy the same files to every host",
-                   tokens->flag, all[r].host, r, all[r].count, all[r].hash, all[0].host,
-                   all[0].count, all[0].hash);
-    free(all);
+    Text mine = text_of("%" PRId64 " tokens with hash %016" PRIx64 " and a vocabulary of %d",
+                        tokens->count, tokens->hash, tokens_vocab(tokens));
+    Text first = mine;
+    ranks_broadcast(&first, sizeof first);
+    if (strcmp(mine.text, first.text) != 0)
+        refuse("%s differs between hosts: it has %s, but rank 0's has %s; copy the same files to "
+               "every host",
+               tokens->flag, mine.text, first.text);
+    ranks_agree();
 }
 
 Tokens tokens_open(const char *flag, Paths paths) {
@@ -199,21 +160,12 @@ Tokens tokens_open(const char *flag, Paths paths) {
     tokens.files = host_alloc(found.count, sizeof *tokens.files);
     for (int i = 0; i < found.count; i++) append_file(&tokens, found.paths[i]);
     free(found.paths);
-    if (tokens.count == 0) files_refuse(flag, paths.paths[0], "is empty; give text or tokens");
+    if (tokens.count == 0) refuse("%s %s is empty; give text or tokens", flag, paths.paths[0]);
     tokens.kind = format_describe(tokens.files[0].format.kind);
     tokens.is_text = tokens.files[0].format.kind == KIND_TEXT;
     take_sample(&tokens);
     refuse_ranks_that_differ(&tokens);
     return tokens;
-}
-
-void tokens_close(Tokens *tokens) {
-    for (int i = 0; i < tokens->file_count; i++) {
-        free(tokens->files[i].path);
-        free(tokens->files[i].text);
-    }
-    free(tokens->files);
-    *tokens = (Tokens){0};
 }
 
 void tokens_refuse_overlap(const Tokens *a, const Tokens *b) {
@@ -236,7 +188,7 @@ int tokens_vocab(const Tokens *tokens) {
     const TokenFormat *format = &tokens->files[0].format;
     int seen = tokens->sample_vocab;
     if (format->vocab) return format->vocab;
-    if (format->kind == KIND_SHARD_16) return seen <= GPT2_VOCAB ? GPT2_VOCAB : 1 << 16;
-    if (format->kind == KIND_SHARD_32 && seen <= LLAMA3_VOCAB) return LLAMA3_VOCAB;
+    if (format->kind == KIND_LLMC_16) return seen <= GPT2_VOCAB ? GPT2_VOCAB : 1 << 16;
+    if (format->kind == KIND_LLMC_32 && seen <= LLAMA3_VOCAB) return LLAMA3_VOCAB;
     return round_up(MAX(seen, 1), 256); // with room for tokens that the sample missed
 }

@@ -10,6 +10,7 @@ typedef struct {
     uint64_t seed;
 } Windows;
 
+// No tokens give no windows.
 // Refuses a stream that is shorter than one window, or whose start has a token past the vocabulary.
 Windows windows_open(const Tokens *tokens, int seq_len, int vocab, bool shuffle, uint64_t seed);
 
@@ -17,5 +18,5 @@ Windows windows_open(const Tokens *tokens, int seq_len, int vocab, bool shuffle,
 // its data is just its step.
 int64_t windows_pick(const Windows *windows, int64_t n);
 
-// Reads the seq_len + 1 tokens of the n-th window. Returns NULL, or the message of tokens_read.
+// Reads the seq_len + 1 tokens of the n-th window. Returns NULL, or the problem of tokens_read.
 const char *windows_read(const Windows *windows, int *out, int64_t n);

@@ -1,10 +1,11 @@
 // Where the model's tensors live. model.c has the maths.
-#include "model/buffers.h"
-
 #include <math.h>
 #include <stdlib.h>
 
-#include "runtime/ranks.h"
+#include "model/model.h"
+#include "model/optimizer.h"
+
+enum { MOST_LOGITS = sizeof(real) == 2 ? 1 << 29 : 1 << 25 }; // at once: 1 GiB on a GPU
 
 // Takes room for a field in every layer that has its own copy of it, or, given a layer and a row,
 // points at that place. Having both in one list keeps them from disagreeing.
@@ -64,20 +65,26 @@ static void fill_rotation(Model *m) {
     free(table);
 }
 
-void model_plan(Model *m, Memory *memory) {
+Model model_describe(const Config *c, Split split, bool recompute) {
+    return (Model){
+        .config = *c, .split = split, .params = params_describe(c), .recompute = recompute};
+}
+
+void model_reserve(Model *m, Memory *memory) {
     const Config *c = &m->config;
     int rows = m->split.rows, slice_rows = m->split.slice_rows, padded_vocab = m->params.head.out;
     int q = c->heads * c->head_dim, kv = c->kv_heads * 2 * c->head_dim;
-    params_plan(&m->params, memory);
-    gradients_plan(&m->grads, m->params.count, m->split.bitwise, memory);
-    attention_plan(&m->attention, &m->split, (Heads){c->heads, c->kv_heads, c->head_dim}, memory);
+    params_reserve(&m->params, memory);
+    gradients_reserve(&m->grads, m->params.count, m->split.bitwise, memory);
+    attention_reserve(&m->attention, &m->split, (Heads){c->heads, c->kv_heads, c->head_dim},
+                      memory);
 
     TAKE(memory, m->tokens, rows, 1);
     TAKE(memory, m->targets, rows, 1);
     TAKE(memory, m->rotation, rows, c->head_dim);
     m->all = lay_out(m, memory, 0, 0);
     TAKE(memory, m->qkv, slice_rows, q + kv);
-    m->loss_rows = MIN(slice_rows, round_up(backend.logit_elements / padded_vocab, 8));
+    m->loss_rows = MIN(slice_rows, round_up(MOST_LOGITS / padded_vocab, 8));
     TAKE(memory, m->logits, m->loss_rows, padded_vocab);
     TAKE(memory, m->losses, rows, 1);
 
@@ -91,4 +98,16 @@ void model_plan(Model *m, Memory *memory) {
     TAKE(memory, m->d.hidden, slice_rows, c->ffn);
     TAKE(memory, m->norm_partials, NORM_PARTIALS, c->dim);
     if (memory->allocate) fill_rotation(m);
+}
+
+Footprint footprint_of(const Config *config, Split split, bool recompute) {
+    Model m = model_describe(config, split, recompute);
+    Memory state = {0}, model = {0};
+    optimizer_reserve(&(Optimizer){0}, &m.params, &state);
+    model_reserve(&m, &model);
+    double total = state.bytes + model.bytes;
+    params_reserve(&m.params, &state);
+    gradients_reserve(&m.grads, m.params.count, split.bitwise, &state);
+    params_free(&m.params);
+    return (Footprint){total, state.bytes, attention_bytes_sent(&m.attention)};
 }

@@ -2,40 +2,39 @@
 
 #include <math.h>
 
-#include "runtime/device.h"
+#include "attention/flash.h"
 #include "runtime/ranks.h"
 
-static void check_size(const char *flag, int64_t size, int most) {
-    if (size < 1 || size > most)
-        refuse("the model's %s is %lld, but must be from 1 to %d", flag, (long long)size, most);
-}
-
-static void check_width(const char *flag, int width) {
-    check_size(flag, width, MAX_WIDTH);
-    if (width % backend.width_multiple)
-        refuse("%s %d: the %s back end needs a multiple of %d, such as %d", flag, width,
-               backend.name, backend.width_multiple, (int)round_up(width, backend.width_multiple));
-}
+const Size SIZES[SIZE_COUNT] = {
+    {"--layers", "num_hidden_layers", MAX_LAYERS},
+    {"--dim", "hidden_size", MAX_WIDTH},
+    {"--heads", "num_attention_heads", MAX_HEADS},
+    {"--kv-heads", "num_key_value_heads", MAX_HEADS},
+    {"--head-dim", "head_dim", MAX_WIDTH / MAX_HEADS},
+    {"--ffn", "intermediate_size", MAX_WIDTH},
+    {"--vocab", "vocab_size", MAX_VOCAB},
+};
 
 void config_check(const Config *c) {
-    check_size("--layers", c->layers, MAX_LAYERS);
-    check_size("--heads", c->heads, MAX_HEADS);
-    check_size("--kv-heads", c->kv_heads, MAX_HEADS);
-    check_size("--head-dim", c->head_dim, MAX_WIDTH / MAX_HEADS);
-    check_size("--vocab", c->vocab, MAX_VOCAB);
-    check_width("--dim", c->dim);
-    check_width("--ffn", c->ffn);
+    for (int i = 0; i < SIZE_COUNT; i++) {
+        int size = c->sizes[i], multiple = SIZES[i].most == MAX_WIDTH ? backend.width_multiple : 1;
+        if (size < 1 || size > SIZES[i].most)
+            refuse("the model's %s is %d, but must be from 1 to %d", SIZES[i].flag, size,
+                   SIZES[i].most);
+        if (size % multiple)
+            refuse("%s %d: the %s back end needs a multiple of %d, such as %d", SIZES[i].flag, size,
+                   backend.name, multiple, (int)round_up(size, multiple));
+    }
     if (c->heads % c->kv_heads)
         refuse("--kv-heads %d does not divide --heads %d; %d would", c->kv_heads, c->heads,
                gcd(c->heads, c->kv_heads));
     if (c->head_dim % 2)
         refuse("--head-dim %d is odd, but RoPE rotates pairs; %d would work", c->head_dim,
                c->head_dim + 1);
-    const int *sizes = backend.head_dims;
-    if (sizes[0] && c->head_dim != sizes[0] && c->head_dim != sizes[1] && c->head_dim != sizes[2])
-        refuse("--head-dim %d: the %s back end has kernels for %d, %d and %d; the cpu back end "
+    if (!flash_has_head_dim(c->head_dim))
+        refuse("--head-dim %d: the %s back end has kernels for 32, 64 and 128; the cpu back end "
                "takes any even size",
-               c->head_dim, backend.name, sizes[0], sizes[1], sizes[2]);
+               c->head_dim, backend.name);
 }
 
 double rope_frequency(const Config *config, int i) {

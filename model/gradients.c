@@ -4,7 +4,7 @@
 #include "runtime/comm.h"
 #include "runtime/trace.h"
 
-void gradients_plan(Gradients *g, size_t count, int bitwise_shards, Memory *memory) {
+void gradients_reserve(Gradients *g, size_t count, int bitwise_shards, Memory *memory) {
     *g = (Gradients){.count = count, .shards = bitwise_shards};
     TAKE(memory, g->values, count + TAIL_COUNT, 1);
     if (g->shards) TAKE(memory, g->fixed, count + TAIL_COUNT, 1);

@@ -20,7 +20,7 @@ typedef struct {
     bool out_of_range; // a term did not fit in fixed point, so the sums are wrong
 } Totals;
 
-void gradients_plan(Gradients *g, size_t count, int bitwise_shards, Memory *memory);
+void gradients_reserve(Gradients *g, size_t count, int bitwise_shards, Memory *memory);
 void gradients_clear(Gradients *g, int sequences); // how many will be summed, over all ranks
 
 // Call when values[offset .. offset + count) holds all that one slice adds to it.

@@ -4,9 +4,7 @@
 
 #include <stdlib.h>
 
-#include "model/buffers.h"
 #include "model/update.h"
-#include "runtime/ranks.h"
 #include "runtime/trace.h"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): it declares `row`
@@ -199,4 +197,11 @@ void model_backward(Model *m) {
                        m->tokens + row, m->split.slice_rows, m->config.dim);
         commit(m, embedding);
     }
+}
+
+double model_flops(const Model *m) {
+    const Config *c = &m->config;
+    double weights = m->params.unpadded_count - (c->tied ? 0 : (double)c->vocab * c->dim);
+    return 6 * weights * m->split.layout.seq_len +
+           3.5 * 4 * c->layers * c->heads * c->head_dim * m->attention.pairs;
 }

@@ -2,6 +2,7 @@
 #pragma once
 #include "attention/attention.h"
 #include "model/gradients.h"
+#include "model/ops.h"
 
 // What a layer computes, each [rows][width].
 typedef struct {
@@ -24,7 +25,6 @@ typedef struct {
 } ActivationGradients;
 
 typedef struct {
-    // Set these four, with params = params_describe(&config), then call model_plan.
     Config config;
     Split split;
     Params params;
@@ -44,8 +44,24 @@ typedef struct {
     float *norm_partials;
 } Model;
 
-// Takes all the model's memory. The model must not move afterwards.
-void model_plan(Model *m, Memory *memory);
+// Bytes on each rank, counted by the code that a run itself uses.
+typedef struct {
+    double total;
+    double state; // weights, gradients and optimizer, which no split makes smaller
+    double sent;  // in one layer's forward pass
+} Footprint;
+
+// ---- buffers.c: where the tensors live ----
+
+Model model_describe(const Config *config, Split split, bool recompute); // no device memory yet
+void model_reserve(Model *m, Memory *memory); // the model must not move afterwards
+Footprint footprint_of(const Config *config, Split split, bool recompute);
+
+// A layer's activations from `row` on. Layer `layers` is the final norm: only x and x_norm.
+Activations activations_at(const Model *m, int layer, int row);
+ActivationGradients activation_gradients_at(const Model *m, int row);
+
+// ---- model.c: the maths ----
 
 // window is a whole sequence on the host: seq_len inputs, and one more token as the last target.
 void model_forward(Model *m, const int *window);
@@ -54,3 +70,7 @@ void model_forward(Model *m, const int *window);
 // starts the backward pass, which model_backward finishes.
 void model_loss(Model *m, double scale, bool differentiate);
 void model_backward(Model *m);
+
+// Forward and backward over the last sequence, counted as is usual: 6 for each weight and token,
+// and 3.5 times the forward pass for the unmasked pairs of attention. Recomputation does not count.
+double model_flops(const Model *m);

@@ -1,12 +1,8 @@
-// The token-local ops of the decoder: ops_cpu.c and matmul_cpu.c, or their _cuda.cu twins.
+// The token-local ops of the decoder: kernels/ops_cpu.c or kernels/ops_cuda.cu.
 // Outputs come first. A weight's gradient is added to; other outputs are overwritten unless
 // marked. The bits depend on the arguments alone, never on the thread count or on timing.
 #pragma once
-#include "runtime/device.h"
-
-typedef struct {
-    int heads, kv_heads, head_dim;
-} Heads;
+#include "attention/flash.h"
 
 // x[rows][dim] = table[tokens[row]]
 void embed_forward(real *x, const int *tokens, const real *table, int rows, int dim);
@@ -21,9 +17,16 @@ void norm_backward(real *dx, float *dweight, float *partials, const real *dy, co
                    const float *weight, int rows, int dim, float eps);
 
 // y[rows][out] = x[rows][in] w[out][in]^T
-void matmul_forward(real *y, const real *x, const real *w, int rows, int in, int out);
-void matmul_backward(real *dx, float *dw, const real *dy, const real *x, const real *w, int rows,
-                     int in, int out);
+static inline void matmul_forward(real *y, const real *x, const real *w, int rows, int in,
+                                  int out) {
+    device_gemm(y, false, 0, x, false, w, true, rows, out, in);
+}
+
+static inline void matmul_backward(real *dx, float *dw, const real *dy, const real *x,
+                                   const real *w, int rows, int in, int out) {
+    device_gemm(dx, false, 0, dy, false, w, false, rows, in, out);
+    device_gemm(dw, true, 1, dy, true, x, false, out, in, rows);
+}
 
 // Splits qkv[rows][heads + 2 kv_heads][head_dim] (all queries, all keys, all values) into
 // q[rows][heads][head_dim] and kv[rows][kv_heads][2][head_dim], rotating queries and keys.

@@ -14,7 +14,7 @@ double schedule_lr(const Schedule *s, int step) {
     return s->min_lr + (s->lr - s->min_lr) * (1 + cos(M_PI * progress)) / 2;
 }
 
-void optimizer_plan(Optimizer *o, const Params *params, Memory *memory) {
+void optimizer_reserve(Optimizer *o, const Params *params, Memory *memory) {
     TAKE(memory, o->mean, params->count, 1);
     TAKE(memory, o->variance, params->count, 1);
     if (!memory->allocate) return;

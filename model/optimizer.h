@@ -13,6 +13,6 @@ typedef struct {
 
 double schedule_lr(const Schedule *schedule, int step); // steps count from 1
 
-void optimizer_plan(Optimizer *o, const Params *params, Memory *memory); // state starts at zero
+void optimizer_reserve(Optimizer *o, const Params *params, Memory *memory); // state starts at zero
 void optimizer_step(Optimizer *o, Params *params, const float *grads, float grad_norm,
                     const Schedule *schedule, int step);

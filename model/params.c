@@ -6,17 +6,18 @@
 
 #include "runtime/ranks.h"
 
-enum { VOCAB_MULTIPLE = 64, TENSORS_PER_LAYER = 9 };
+enum { VOCAB_MULTIPLE = 64 };
 
 // Appends a tensor. rows == 0 makes it a norm's weight, and layer < 0 puts it outside the layers.
 static Weight append(Params *p, int layer, const char *name, int rows, int cols) {
-    Tensor *t = &p->tensors[p->tensor_count++];
+    Tensor *t = &APPEND(p->tensors, p->tensor_count);
     *t = (Tensor){.offset = p->count, .rows = MAX(rows, 1), .cols = cols, .is_norm = rows == 0};
     if (layer < 0)
         snprintf(t->name, sizeof t->name, "%s.weight", name);
     else
         snprintf(t->name, sizeof t->name, "model.layers.%d.%s.weight", layer, name);
     p->count += (size_t)t->rows * cols;
+    p->unpadded_count += (size_t)t->rows * cols;
     return (Weight){t->offset, t->rows, cols};
 }
 
@@ -28,8 +29,7 @@ static Weight append_vocab(Params *p, const char *name, const Config *c) {
 }
 
 Params params_describe(const Config *c) {
-    Params p = {.layers = host_alloc(c->layers, sizeof *p.layers),
-                .tensors = host_alloc(c->layers * TENSORS_PER_LAYER + 3, sizeof *p.tensors)};
+    Params p = {.layers = host_alloc(c->layers, sizeof *p.layers)};
     int q_width = c->heads * c->head_dim, kv_width = c->kv_heads * c->head_dim;
     p.embedding = append_vocab(&p, "model.embed_tokens", c);
     for (int l = 0; l < c->layers; l++) {
@@ -54,16 +54,9 @@ void params_free(Params *params) {
     free(params->tensors);
 }
 
-size_t params_unpadded_count(const Params *params) {
-    size_t count = 0;
-    for (int i = 0; i < params->tensor_count; i++)
-        count += (size_t)params->tensors[i].rows * params->tensors[i].cols;
-    return count;
-}
-
 static const bool needs_working_copy = sizeof(real) < 4;
 
-void params_plan(Params *p, Memory *memory) {
+void params_reserve(Params *p, Memory *memory) {
     TAKE(memory, p->master, p->count, 1);
     p->working = (real *)p->master;
     if (needs_working_copy) TAKE(memory, p->working, p->count, 1);

@@ -32,7 +32,7 @@ typedef struct {
     LayerWeights *layers;
     Tensor *tensors; // a tied head is not listed
     int tensor_count;
-    size_t count; // padding included
+    size_t count, unpadded_count;
 
     float *master; // [count] on the device
     real *working; // [count] master, rounded for the matmuls; the same array on the CPU
@@ -40,8 +40,7 @@ typedef struct {
 
 Params params_describe(const Config *config); // offsets only: no device memory yet
 void params_free(Params *params);
-size_t params_unpadded_count(const Params *params);
-void params_plan(Params *params, Memory *memory); // allocated parameters start at zero
+void params_reserve(Params *params, Memory *memory); // allocated parameters start at zero
 
 void params_randomize(Params *params, uint64_t seed); // the same bits on every machine
 void params_refresh(Params *params);                  // after a change to master

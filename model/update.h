@@ -1,4 +1,4 @@
-// Kernels over flat arrays, for gradients and the optimizer: update_cpu.c or update_cuda.cu.
+// Kernels over flat arrays, for gradients and the optimizer: the update files of kernels/.
 // The order of every sum depends on the count alone. CUDA: except in sum_into, an array of four or
 // more elements starts on a multiple of 16 bytes.
 #pragma once

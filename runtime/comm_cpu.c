@@ -3,32 +3,20 @@
 
 #include <mpi.h>
 #include <omp.h>
-#include <stdlib.h>
 
 #include "runtime/cpu.h"
-#include "runtime/ranks.h"
 #include "runtime/trace.h"
 
 enum { PIECE_BYTES = 1 << 30 }; // MPI counts in ints
 
 static MPI_Request *requests; // the transfers in flight
-static int pending, room;
+static int pending;
 
 void comm_open(double timeout_seconds) { (void)timeout_seconds; }
-
-void comm_close(void) {
-    free(requests);
-    requests = NULL;
-    room = 0;
-}
+void comm_close(void) {}
 
 static MPI_Request *next_request(void) {
-    if (pending == room) {
-        room = 2 * room + 16;
-        MPI_Request *grown = realloc(requests, room * sizeof(MPI_Request));
-        if (!grown) crash("out of host memory for transfers");
-        requests = grown;
-    }
+    requests = host_resize(requests, pending + 1, sizeof(MPI_Request));
     return &requests[pending++];
 }
 
@@ -55,16 +43,16 @@ void comm_poll(void) {
 
 void comm_wait(void) {
     if (!pending) return;
-    const char *interrupted = trace_wait();
+    const char *interrupted = trace_compute("wait");
     while (pending) comm_poll();
     trace_compute(interrupted);
 }
 
 void comm_all_reduce(void *data, size_t count, SumType type) {
     if (world.size == 1) return;
-    const char *interrupted = trace_wait();
+    const char *interrupted = trace_compute("wait");
     trace_transfer("all-reduce", 0);
-    // MPI allocates scratch as large as the message, so small pieces keep to the memory plan.
+    // MPI allocates scratch as large as the message, so small pieces keep to the reserved memory.
     enum { PIECE = 1 << 18 };
     size_t size = type == SUM_FLOAT ? sizeof(float) : sizeof(int64_t);
     for (size_t at = 0; at < count; at += PIECE)

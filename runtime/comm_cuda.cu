@@ -115,7 +115,7 @@ void comm_start(const Exchange *exchanges, int count) {
 void comm_wait() {
     if (!in_flight) return;
     in_flight = false;
-    const char *interrupted = trace_wait();
+    const char *interrupted = trace_compute("wait");
     publish_stream_wait(++waits);
     host_wait = 0;
     CUDA(cudaEventRecord(transferred, transfer_stream));

@@ -7,6 +7,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+#define NORETURN __attribute__((noreturn))
 #define PRINTF_LIKE(n) __attribute__((format(printf, n, (n) + 1)))
 
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

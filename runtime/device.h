@@ -11,9 +11,7 @@ typedef REAL real; // of activations. The Makefile sets float for the CPU and bf
 
 typedef struct {
     const char *name, *precision;
-    int width_multiple;    // dim and ffn must be multiples of this
-    int head_dims[4];      // the head sizes that it has kernels for, up to a 0; none means any
-    size_t logit_elements; // the most logits to hold at once
+    int width_multiple; // of a row of reals
 } Backend;
 extern const Backend backend;
 
@@ -25,7 +23,7 @@ typedef struct {
 } Device;
 
 Device device_open(int threads);      // collective; 0 threads means this rank's fair share
-void device_use_threads(int threads); // for a plan, which opens no device
+void device_use_threads(int threads); // for counting memory with no device open
 
 void *device_alloc(size_t bytes); // holds anything at first
 void device_free(void *memory);
@@ -35,6 +33,11 @@ void device_download(void *host, const void *from, size_t bytes);
 void device_zero(void *memory, size_t bytes);
 void device_fill(float *x, float value, size_t count);
 void device_narrow(real *to, const float *from, size_t count); // CUDA: count is a multiple of 8
+
+// c[m][n] = beta c + a[m][k] b[k][n], where c holds reals or floats: gemm_cpu.c or gemm_cuda.cu.
+// A transposed matrix is stored the other way round.
+void device_gemm(void *c, bool c_is_float, float beta, const real *a, bool a_transposed,
+                 const real *b, bool b_transposed, int m, int n, int k);
 
 // Clocks for the trace. A stamp marks when a lane has finished the work asked of it so far.
 typedef enum { LANE_COMPUTE, LANE_TRANSFER } Lane;

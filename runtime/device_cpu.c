@@ -12,8 +12,7 @@
 
 #include "runtime/ranks.h"
 
-const Backend backend = {
-    .name = BACKEND_NAME, .precision = "fp32", .width_multiple = 1, .logit_elements = 1 << 25};
+const Backend backend = {BACKEND_NAME, "fp32", 1};
 
 // The number after `key` at the start of a line of a file, or `otherwise`.
 static double read_number(const char *path, const char *key, double otherwise) {
@@ -31,11 +30,10 @@ static double read_number(const char *path, const char *key, double otherwise) {
 static double free_in_group(char *group) {
     double room = 1e18;
     for (char *end = strchr(group, '\n'); end; end = strrchr(group, '/')) {
-        char limit[512], usage[512];
         *end = 0;
-        snprintf(limit, sizeof limit, "/sys/fs/cgroup%s/memory.max", group);
-        snprintf(usage, sizeof usage, "/sys/fs/cgroup%s/memory.stat", group);
-        room = fmin(room, read_number(limit, "", 1e18) - read_number(usage, "anon ", 0));
+        double limit = read_number(text_of("/sys/fs/cgroup%s/memory.max", group).text, "", 1e18);
+        double used = read_number(text_of("/sys/fs/cgroup%s/memory.stat", group).text, "anon ", 0);
+        room = fmin(room, limit - used);
     }
     return room;
 }
@@ -81,12 +79,12 @@ Device device_open(int threads) {
             "none` lets them use all",
             share, get_nprocs());
     if (!threads) threads = share;
-    openblas_set_num_threads(1); // its bits depend on its thread count; matmul_cpu.c threads itself
+    openblas_set_num_threads(1); // its bits depend on its thread count; gemm_cpu.c threads itself
     omp_set_dynamic(false);
     device_use_threads(threads);
     Device device = {.free_bytes = free_memory(), .sharers = world.host_size};
     snprintf(device.name, sizeof device.name, "CPU (OpenBLAS %s), %d thread%s per rank",
-             openblas_get_corename(), threads, threads == 1 ? "" : "s");
+             openblas_get_corename(), threads, plural(threads));
     return device;
 }
 

@@ -4,7 +4,7 @@
 
 #include "runtime/gpu.cuh"
 
-const Backend backend = {BACKEND_NAME, "bf16", 8, {32, 64, 128}, 1 << 29};
+const Backend backend = {BACKEND_NAME, "bf16", 8};
 
 cudaStream_t compute_stream, transfer_stream;
 
@@ -43,9 +43,7 @@ static int count_sharers(int gpu) {
 // NCCL refuses two ranks on one GPU of one host. Told that each rank is on a host of its own, it
 // accepts them and talks over sockets.
 static void let_ranks_share_gpus() {
-    char id[sizeof world.host + 32];
-    snprintf(id, sizeof id, "%s-rank-%d", world.host, world.rank);
-    setenv("NCCL_HOSTID", id, 1);
+    setenv("NCCL_HOSTID", text_of("%s-rank-%d", world.host, world.rank).text, 1);
     setenv("NCCL_NET", "Socket", 0);
     setenv("NCCL_IB_DISABLE", "1", 0);
     if (world.host_size == world.size) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
@@ -74,7 +72,7 @@ Device device_open(int) {
     CUDA(cudaStreamCreateWithPriority(&compute_stream, cudaStreamNonBlocking, least));
     CUDA(cudaStreamCreateWithPriority(&transfer_stream, cudaStreamNonBlocking, greatest));
     CUDA(cudaHostAlloc((void **)&staging, STAGING_BYTES, cudaHostAllocDefault));
-    matmul_open();
+    gemm_open();
 
     Device device = {};
     device.sharers = count_sharers(gpu);

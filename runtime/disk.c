@@ -4,20 +4,17 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "runtime/ranks.h"
-
 enum { MAX_JSON_BYTES = 100000000 }; // the limit of a safetensors header
 
-Path path_in(const char *folder, const char *name) {
-    Path path;
-    if (snprintf(path.text, sizeof path.text, "%s/%s", folder, name) >= (int)sizeof path.text)
+Text path_in(const char *folder, const char *name) {
+    Text path = text_of("%s/%s", folder, name);
+    if (strlen(path.text) >= PATH_MAX)
         refuse("the path of %s in %.200s... is too long; use a shorter one", name, folder);
     return path;
 }
@@ -27,16 +24,8 @@ bool path_exists(const char *path) {
     return lstat(path, &status) == 0;
 }
 
-const char *problem(const char *format, ...) {
-    static char line[2048];
-    char draft[sizeof line]; // an argument may be the previous line
-    va_list args;
-    va_start(args, format);
-    vsnprintf(draft, sizeof draft, format, args);
-    va_end(args);
-    for (char *c = draft; *c; c++)
-        if ((unsigned char)*c < ' ') *c = '?'; // a name out of a file may hold anything
-    return memcpy(line, draft, sizeof line);
+bool starts_with(Bytes bytes, const char *start) {
+    return bytes.size >= strlen(start) && !memcmp(bytes.data, start, strlen(start));
 }
 
 // ---- Reading ----
@@ -51,10 +40,8 @@ const char *file_map(Bytes *bytes, const char *path) {
         error = "it is not a regular file";
     } else if (status.st_size > 0) {
         void *data = mmap(NULL, status.st_size, PROT_READ, MAP_PRIVATE, file, 0);
-        if (data == MAP_FAILED)
-            error = strerror(errno);
-        else
-            *bytes = (Bytes){data, status.st_size};
+        error = os_problem(data == MAP_FAILED);
+        if (!error) *bytes = (Bytes){data, status.st_size};
     }
     close(file);
     return error;
@@ -84,30 +71,34 @@ const char *file_checksum(uint64_t *sum, const char *path) {
     *sum = 0;
     for (size_t at = 0, size; (size = fread(block, 1, sizeof block, file)); at += size)
         *sum += checksum((Bytes){block, size}, at / 8);
-    const char *error = ferror(file) ? strerror(errno) : NULL;
+    const char *error = os_problem(ferror(file));
     fclose(file);
     return error;
 }
 
 const char *file_disguise(Bytes bytes) {
     static const char *const kinds[][2] = {
-        {"version https://git-lfs", "it is a Git LFS pointer; fetch the file with git lfs pull"},
-        {"\x1f\x8b\x08", "it is compressed with gzip; unpack it with gunzip"},
-        {"PAR1", "it is a Parquet table, not part of a model"},
-        {"PK\x03\x04", "it is a zip or PyTorch archive; save the model with save_pretrained"},
-        {"GGUF", "it is a GGUF file; download the model's safetensors instead"},
+        {"version https://git-lfs", "is a Git LFS pointer; fetch the file with git lfs pull"},
+        {"\x1f\x8b\x08", "is a gzip file; gunzip it, or give gzipped text to data/prepare.py"},
+        {"\x28\xb5\x2f\xfd", "is a zstd file; unpack it first"},
+        {"\xfd\x37zXZ", "is an xz file; unpack it first"},
+        {"BZh91AY", "is a bzip2 file; unpack it first"},
+        {"PK\x03\x04", "is a zip file, as .npz and PyTorch files are; unpack it, or save tokens "
+                       "with numpy.save and a model with save_pretrained"},
+        {"PAR1\x15", "is a Parquet file; export its text as JSON Lines for data/prepare.py"},
+        {"ARROW1", "is an Arrow file; export its text as JSON Lines for data/prepare.py"},
+        {"%PDF-", "is a PDF file; extract its text first"},
+        {"GGUF\x03", "is a GGUF file; download the model's safetensors instead"},
     };
-    for (int i = 0; i < COUNT(kinds); i++) {
-        size_t length = strlen(kinds[i][0]);
-        if (bytes.size >= length && !memcmp(bytes.data, kinds[i][0], length)) return kinds[i][1];
-    }
+    for (int i = 0; i < COUNT(kinds); i++)
+        if (starts_with(bytes, kinds[i][0])) return kinds[i][1];
     return NULL;
 }
 
 const char *object_parse(json_t **object, Bytes text) {
     *object = NULL;
     if (text.size == 0) return "it is empty";
-    if (file_disguise(text)) return file_disguise(text);
+    if (file_disguise(text)) return problem("it %s", file_disguise(text));
     if (text.size > MAX_JSON_BYTES) return "it has more than 100 MB of JSON";
     json_error_t error;
     json_t *value = json_loadb((char *)text.data, text.size, JSON_REJECT_DUPLICATES, &error);
@@ -123,24 +114,19 @@ const char *object_parse(json_t **object, Bytes text) {
 const char *object_read(json_t **object, const char *path) {
     *object = NULL;
     Bytes text;
-    const char *error = file_map(&text, path);
-    if (!error) error = object_parse(object, text);
+    const char *error = file_map(&text, path) ?: object_parse(object, text);
     file_unmap(text);
     return error;
 }
 
 // ---- Writing ----
 
-bool file_finish(FILE *file, bool written) {
-    if (!file) return false;
-    written = written && fflush(file) == 0 && fsync(fileno(file)) == 0;
-    int cause = errno;
-    bool closed = fclose(file) == 0;
-    if (!written) errno = cause;
-    return written && closed;
+const char *file_finish(FILE *file, bool written) {
+    const char *error = os_problem(!file || !written || fflush(file) || fsync(fileno(file)));
+    return file && fclose(file) && !error ? strerror(errno) : error;
 }
 
-bool file_write(const char *path, Bytes bytes) {
+const char *file_write(const char *path, Bytes bytes) {
     FILE *file = fopen(path, "wb");
     return file_finish(file, file && fwrite(bytes.data, 1, bytes.size, file) == bytes.size);
 }
@@ -158,47 +144,51 @@ static char *json_text(const json_t *value, size_t flags) {
     }
 }
 
-bool object_write(const char *path, const json_t *object) {
+const char *object_write(const char *path, const json_t *object) {
     char *text = json_text(object, JSON_INDENT(2));
     FILE *file = fopen(path, "w");
-    bool written = file_finish(file, file && fprintf(file, "%s\n", text) > 0);
+    const char *error = file_finish(file, file && fprintf(file, "%s\n", text) > 0);
     free(text);
-    return written;
+    return error;
 }
 
 json_t *hash_json(uint64_t hash) { return json_sprintf("%016" PRIx64, hash); }
 
-Shown show(const json_t *value) {
-    Shown shown;
-    char *text = json_text(value ? value : json_null(), JSON_ENSURE_ASCII);
-    snprintf(shown.text, sizeof shown.text, "%s", text);
+Text show(const json_t *value) {
+    char *text = json_text(value ?: json_null(), JSON_ENSURE_ASCII);
+    Text shown = text_of("%.600s", text);
     free(text);
     return shown;
 }
 
-bool folder_sync(const char *path) {
+const char *sync_folder(const char *path) {
     int folder = open(path, O_RDONLY | O_DIRECTORY);
-    if (folder < 0) return false;
-    bool synced = fsync(folder) == 0 || errno == EINVAL; // some file systems have no such thing
+    if (folder < 0) return strerror(errno);
+    const char *error = os_problem(fsync(folder) && errno != EINVAL); // some file systems cannot
     close(folder);
-    return synced;
+    return error;
 }
 
-bool folder_make(const char *path) {
-    Path prefix = path_in(path, "");
+const char *rename_synced(const char *from, const char *to, const char *folder) {
+    return os_problem(rename(from, to)) ?: sync_folder(folder);
+}
+
+const char *make_folders(const char *path) {
+    Text prefix = path_in(path, "");
     for (char *end = prefix.text; (end = strchr(end + 1, '/')); *end = '/') {
         *end = '\0';
-        if (!path_exists(prefix.text) && mkdir(prefix.text, 0777) && errno != EEXIST) return false;
+        if (!path_exists(prefix.text) && mkdir(prefix.text, 0777) && errno != EEXIST)
+            return strerror(errno);
     }
-    return true;
+    return NULL;
 }
 
-bool folder_remove(const char *path) {
+const char *remove_folder(const char *path) {
     int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
     DIR *folder = descriptor < 0 ? NULL : fdopendir(descriptor);
-    if (!folder) return errno == ENOENT;
+    if (!folder) return os_problem(errno != ENOENT);
     for (struct dirent *entry; (entry = readdir(folder));)
         unlinkat(descriptor, entry->d_name, 0); // rmdir reports whatever stays
     closedir(folder);
-    return rmdir(path) == 0;
+    return os_problem(rmdir(path));
 }

@@ -12,7 +12,7 @@ extern "C" {
 // one order on every rank.
 extern cudaStream_t compute_stream, transfer_stream;
 
-void matmul_open(); // sets up cuBLAS
+void gemm_open(); // sets up cuBLAS
 
 #define CUDA(call) check_cuda(call, #call)
 inline void check_cuda(cudaError_t error, const char *call) {

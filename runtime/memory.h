@@ -1,11 +1,11 @@
-// Device memory is planned once, by functions that run twice: first to count, then to allocate.
-// So a plan is exact, a run that cannot fit never allocates, and neither does a step.
+// Device memory is reserved once, by functions that run twice: first to count, then to allocate.
+// So the count is exact, a run that cannot fit never allocates, and neither does a step.
 #pragma once
 #include "runtime/common.h"
 
 typedef struct {
     bool allocate; // false: only count, and hand out NULL
-    double bytes;  // a double, since a plan may ask for more than 2^64
+    double bytes;  // a double, since a count may pass 2^64
     int count;
     void *buffers[64];
 } Memory;

@@ -3,15 +3,13 @@
 #include <mpi.h>
 #include <pthread.h>
 #include <signal.h>
-#include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
-enum { LINE_BYTES = 8192, PIECE_BYTES = 1 << 30 };
+enum { PIECE_BYTES = 1 << 30 };
 
 World world = {.size = 1, .host_size = 1};
 
@@ -23,29 +21,8 @@ static atomic_uint any_wait;
 static pthread_mutex_t watch_lock = PTHREAD_MUTEX_INITIALIZER;
 static void (*watch_check)(void);
 
-// Declares `line` and formats the enclosing function's arguments into it.
-#define FORMAT_LINE(line, format)                                                                  \
-    char line[LINE_BYTES];                                                                         \
-    va_list args;                                                                                  \
-    va_start(args, format);                                                                        \
-    vsnprintf(line, sizeof(line), format, args);                                                   \
-    va_end(args)
-
-double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec + now.tv_nsec * 1e-9;
-}
-
-void *host_alloc(size_t count, size_t size) {
-    void *memory = calloc(MAX(count, 1), size);
-    if (!memory) crash("out of host memory: cannot allocate %zu times %zu bytes", count, size);
-    return memory;
-}
-
-void say(const char *format, ...) {
+void say_line(const char *line) {
     if (world.rank != 0) return;
-    FORMAT_LINE(line, format);
     puts(line);
     fflush(stdout);
 }
@@ -120,25 +97,19 @@ void ranks_exit(int status) {
 // ---- Errors ----
 
 // Every collective starts here, with status 0 on healthy ranks. The lowest rank that has an error
-// prints it, and all exit with its status.
+// prints it, and all exit with its status. If that is not rank 0, the hosts differ somehow.
 static void vote(int status, const char *message) {
     int first = status ? world.rank : world.size;
     if (started) MPI_Allreduce(MPI_IN_PLACE, &first, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
     if (first == world.size) return;
-    if (first == world.rank) fprintf(stderr, "error: %s\n", message);
+    Text where = first ? text_of("on host %s (rank %d), ", world.host, first) : text_of("%s", "");
+    if (first == world.rank) fprintf(stderr, "error: %s%s\n", where.text, message);
     if (started) MPI_Bcast(&status, 1, MPI_INT, first, MPI_COMM_WORLD);
     ranks_exit(status);
 }
 
-void refuse(const char *format, ...) {
-    FORMAT_LINE(line, format);
-    vote(2, line);
-    abort();
-}
-
-void fail(const char *format, ...) {
-    FORMAT_LINE(line, format);
-    vote(1, line);
+void ranks_stop(int status, const char *message) {
+    vote(status, message);
     abort();
 }
 
@@ -158,16 +129,15 @@ static bool wins_claim(void) {
     return true;
 }
 
-void crash(const char *format, ...) {
+void ranks_crash(const char *message) {
     static pthread_mutex_t one_thread = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&one_thread);
-    FORMAT_LINE(line, format);
     if (world.size == 1) {
-        fprintf(stderr, "error: %s\n", line);
+        fprintf(stderr, "error: %s\n", message);
         _exit(1);
     }
     if (wins_claim())
-        fprintf(stderr, "error: rank %d on %s: %s\n", world.rank, world.host, line);
+        fprintf(stderr, "error: rank %d on %s: %s\n", world.rank, world.host, message);
     else
         sleep(10); // the winner ends this rank sooner
     MPI_Abort(MPI_COMM_WORLD, 1);

@@ -1,7 +1,7 @@
 // The processes of a run: who they are, how their hosts agree, and how they end.
 // This is MPI on every back end. Tensors travel through comm.h instead.
 #pragma once
-#include "runtime/common.h"
+#include "runtime/host.h"
 
 typedef struct {
     int rank, size;           // among all ranks
@@ -11,7 +11,7 @@ typedef struct {
 extern World world; // rank 0 of 1 until ranks_start
 
 void ranks_start(void);
-__attribute__((noreturn)) void ranks_exit(int status); // on all ranks together
+NORETURN void ranks_exit(int status); // on all ranks together
 
 // Collectives on host memory. Each first lets any rank in refuse() or fail() end the run.
 void ranks_agree(void); // a barrier
@@ -20,18 +20,17 @@ void ranks_broadcast(void *data, size_t bytes); // from rank 0
 // Returns [world.size][bytes] on every rank, for the caller to free.
 void *ranks_gather(const void *mine, size_t bytes);
 
-// Three ways to end with one "error:" line, however many ranks see the problem.
-// refuse (bad input, status 2) and fail (status 1) wait for the other ranks to reach their next
-// collective above, so no transfer may lie between. crash (status 1) waits for nobody.
-__attribute__((noreturn)) PRINTF_LIKE(1) void refuse(const char *format, ...);
-__attribute__((noreturn)) PRINTF_LIKE(1) void fail(const char *format, ...);
-__attribute__((noreturn)) PRINTF_LIKE(1) void crash(const char *format, ...);
+// Two ways to end with one "error:" line, however many ranks see the problem. ranks_stop waits for
+// the other ranks to reach their next collective above, so no transfer may lie between.
+NORETURN void ranks_stop(int status, const char *message);
+#define refuse(...) ranks_stop(2, problem(__VA_ARGS__)) // bad flags or input
+#define fail(...) ranks_stop(1, problem(__VA_ARGS__))
+NORETURN void ranks_crash(const char *message); // waits for nobody; status 1
+#define crash(...) ranks_crash(text_of(__VA_ARGS__).text)
 
-PRINTF_LIKE(1) void say(const char *format, ...); // one whole, flushed line, from rank 0 only
+void say_line(const char *line); // whole and flushed, from rank 0 only
+#define say(...) say_line(text_of(__VA_ARGS__).text)
 
 unsigned ranks_any_wait(void);         // numbers the ranks_any that this rank is in, or is 0
 bool ranks_stop_requested(void);       // has this rank had a SIGUSR1?
 void ranks_watch(void (*check)(void)); // calls check from another thread, every 50 ms
-
-void *host_alloc(size_t count, size_t size); // zeroed memory, or a crash
-double seconds_now(void);

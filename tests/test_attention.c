@@ -115,7 +115,7 @@ static void flash_case(int rows, Heads h, const char *patterns, bool extreme) {
 static void test_flash(void) {
     const char *patterns[] = {"cf", "sce", "rd", "ew", "dr", "wrs"};
     const int sizes[] = {32, 64, 128, 2, 6, 14, 16, 18, 48, 70, 80, 130, 256};
-    for (int s = 0; s < (backend.head_dims[0] ? 3 : COUNT(sizes)); s++) {
+    for (int s = 0; s < (IS_BF16 ? 3 : COUNT(sizes)); s++) {
         flash_case(1, (Heads){1, 1, sizes[s]}, "ec", false);
         flash_case(37, (Heads){4, 2, sizes[s]}, "cr", false);
         flash_case(135, (Heads){1, 1, sizes[s]}, "rdf", false);
@@ -159,7 +159,7 @@ static void ulysses_case(int degree, int seq_len, int words) {
                4 * words);
     Memory memory = {.allocate = true};
     Ulysses u = {0};
-    ulysses_plan(&u, &split, width * sizeof(int), &memory);
+    ulysses_reserve(&u, &split, width * sizeof(int), &memory);
 
     int *tags = case_alloc(count, sizeof *tags);
     for (int i = 0; i < count; i++) tags[i] = world.rank * count + i;
@@ -176,7 +176,6 @@ static void ulysses_case(int degree, int seq_len, int words) {
     got = host_copy(x, count * sizeof *tags);
     for (int i = 0; i < count; i++)
         check_that(got[i] == tags[i], "to tokens: word %d is %d, not %d", i, got[i], tags[i]);
-    check_near("bytes sent", u.bytes_sent, 2.0 * rows * (width - words) * sizeof *tags, 0);
     memory_release(&memory);
     case_end();
 }
@@ -228,7 +227,7 @@ static Results run_attention(SplitRequest request, Heads h, Inputs in, int ranks
     Split split = split_make(&request, h.kv_heads, ranks, world.rank % ranks);
     Memory memory = {.allocate = true};
     Attention a = {0};
-    attention_plan(&a, &split, h, &memory);
+    attention_reserve(&a, &split, h, &memory);
     size_t rows = split.rows;
     real *got[RESULTS];
     for (int r = 0; r < RESULTS; r++)
@@ -241,7 +240,6 @@ static Results run_attention(SplitRequest request, Heads h, Inputs in, int ranks
     attention_set_mask(&a, in.tokens + split.dp.index * request.seq_len);
     attention_scatter(&a, q, kv);
     attention_forward(&a, got[OUT], lse, q, kv);
-    check_near("bytes sent", a.ring.bytes_sent + a.ulysses.bytes_sent, attention_bytes_sent(&a), 0);
     attention_backward(&a, got[DQ], got[DKV], dout, got[OUT], lse, q, kv);
 
     Results results;

@@ -38,7 +38,7 @@ def test_what_pytorch_cannot_run_is_not_measured(capsys):
 
 def test_a_failure_of_ours_ends_the_benchmark():
     with (
-        worker(command("scripts/bench_kernels", "attention 64")) as ours,
+        worker(command("benchmarks/bench_kernels", "attention 64")) as ours,
         pytest.raises(RuntimeError, match="error: scripts/bench runs this program"),
     ):
         in_turns(1, {"ours": ours})
@@ -54,7 +54,7 @@ def test_a_row_has_the_median_and_the_quartiles_of_the_rounds_ratios(capsys):
 @pytest.mark.parametrize("shards", [1, 8])
 def test_the_kernels_answer_each_request(backend, shards):
     with worker(
-        command("scripts/bench_kernels", f"attention 128 2 1 64 {shards}", backend)
+        command("benchmarks/bench_kernels", f"attention 128 2 1 64 {shards}", backend)
     ) as ours:
         found = in_turns(2, {"ours": ours})["ours"]
     assert {key: len(values) for key, values in found.items()} == {"forward": 2, "both": 2}

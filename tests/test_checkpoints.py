@@ -390,6 +390,17 @@ def test_a_live_run_keeps_its_folder_and_saves_on_sigusr1(tmp_path, text):
     assert [record["step"] for record in read_log(out)] == list(range(1, last + 2))
 
 
+def freeze_in_a_save(process, out):
+    while True:
+        assert process.poll() is None
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        if (out / ".partial").exists():
+            return
+        process.send_signal(signal.SIGCONT)
+        time.sleep(0.001)
+
+
 def kill_and_resume(folder, text, kills, ranks, seed):
     """Kills a run that saves at every step, again and again. Returns how many kills hit a save."""
     rng = random.Random(seed)
@@ -400,6 +411,8 @@ def kill_and_resume(folder, text, kills, ranks, seed):
         with live_run(f"{flags} --save-every 1 --resume", out, ranks, past_step) as process:
             time.sleep(rng.uniform(0, 0.2 * ranks if starting else 0.03))
             assert process.poll() is None, (folder / "console").read_text()
+            if kill % 4 == 1 and ranks == 1:
+                freeze_in_a_save(process, out)
             children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
             launched = children.read_text().split() if ranks > 1 else []
             with suppress(ProcessLookupError):
@@ -417,4 +430,4 @@ def kill_and_resume(folder, text, kills, ranks, seed):
 
 
 def test_kills_at_random_moments(tmp_path, text):
-    kill_and_resume(tmp_path, text, kills=8, ranks=1, seed=0)
+    assert kill_and_resume(tmp_path, text, kills=8, ranks=1, seed=0) >= 2

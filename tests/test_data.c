@@ -55,8 +55,6 @@ static json_t *show_stream(char **args, int arg_count) {
     json_t *shown = json_pack("{ss sb sI ss si sI so}", "kind", data.kind, "is_text", data.is_text,
                               "count", (json_int_t)data.count, "hash", hash, "vocab", vocab,
                               "windows", (json_int_t)windows.count, "read", read);
-    tokens_close(&data);
-    tokens_close(&val);
     return shown;
 }
 

@@ -24,7 +24,10 @@ def page(name):
 
 
 def commands(name):
-    return re.findall(r"^    (\S.*\./train .*|\./train .*)$", page(name), re.MULTILINE)
+    """Every line that shows a command of train must be one that the pattern finds."""
+    found = re.findall(r"^    (\S.*\./train .*|\./train .*)$", page(name), re.MULTILINE)
+    assert len(found) == page(name).count("./train --") > 0, name
+    return found
 
 
 @pytest.mark.parametrize("line", sorted({*commands("README.md"), *commands("docs/tour.md")}))
@@ -38,12 +41,32 @@ def test_commands_run_as_written(line, tmp_path):
     assert ("imbalance" if "--plan" in line else "tokens/s") in done.stdout
 
 
+def test_the_answers_of_the_exercises():
+    exercises = re.findall(r"`(--plan [^`]*)`[^`]*`(\w+)`[^`]*?\*\*([\d.]+)\*\*", page("docs/exercises.md"))
+    assert len(exercises) == page("docs/exercises.md").count("`--plan ") > 0
+    for flags, field, answer in exercises:
+        value = json.loads(train(f"{flags} --json").stdout)[field]
+        assert round(max(value) if isinstance(value, list) else value, 2) == float(answer), flags
+
+
+def test_the_readme_gives_the_size_of_the_program():
+    def lines(*patterns):
+        paths = {path for pattern in patterns for path in ROOT.glob(pattern)}
+        return sum(p.read_text().count("\n") for p in paths if p.suffix in (".c", ".h", ".cu", ".cuh"))
+
+    core = lines("train.c", "model/*", "attention/*")
+    folders = ("run", "checkpoint", "data", "model", "attention", "runtime")
+    whole = lines("train.c", *(f"{folder}/**/*" for folder in folders))
+    stated = re.findall(r"about\s([\d,]+)\slines", page("README.md"))
+    assert [int(n.replace(",", "")) for n in stated] == pytest.approx([core, whole], rel=0.05)
+
+
 def anchors(path):
     headings = re.findall(r"^#+ (.*)$", path.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", h.lower()).replace(" ", "-") for h in headings}
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [*PAGES, ROOT / "tests/emu/README.md"], ids=lambda path: path.name)
 def test_what_a_page_names_exists(path):
     text = path.read_text()
     for label, link in re.findall(r"\[([^\]]*)\]\((?!https?:)([^)]*)\)", text):
@@ -54,7 +77,7 @@ def test_what_a_page_names_exists(path):
         if function := re.fullmatch(r"`(\w+)`", label):
             definition = rf"^\w.*[ *]{function[1]}\("
             assert re.search(definition, target.read_text(), re.MULTILINE), label
-    for name in re.findall(r"(?<![\w/.])(?:scripts|tests|runtime|attention)/[\w/.-]*\w", text):
+    for name in re.findall(r"(?<![\w/.])(?:scripts|benchmarks|tests|runtime|attention|checkpoint|model)/[\w/.-]*\w", text):
         assert (ROOT / name).exists(), name
 
 

@@ -128,7 +128,7 @@ static Outcome run_step(const Step *s, bool alone) {
                .params = params_describe(&s->config),
                .recompute = s->recompute && !alone};
     Memory memory = {.allocate = true};
-    model_plan(&m, &memory);
+    model_reserve(&m, &memory);
     if (s->loss_rows && !alone) m.loss_rows = MIN(m.loss_rows, s->loss_rows);
     set_floats(m.params.master, s->weights, m.params.count);
     params_refresh(&m.params);
@@ -389,7 +389,7 @@ static void far_rotation_case(Rope rope, int position) {
     m.config.rope = rope;
     m.params = params_describe(&m.config);
     Memory memory = {.allocate = true};
-    model_plan(&m, &memory);
+    model_reserve(&m, &memory);
     check_near("the position", split_position(&m.split, position / RANKS), position, 0);
     const double *table = download_floats(m.rotation, (size_t)m.split.rows * 64);
     for (int row = 0; row < m.split.rows; row++)
@@ -434,8 +434,8 @@ static void optimizer_case(Schedule schedule) {
     Params p = params_describe(&config);
     Memory memory = {.allocate = true};
     Optimizer optimizer = {0};
-    params_plan(&p, &memory);
-    optimizer_plan(&optimizer, &p, &memory);
+    params_reserve(&p, &memory);
+    optimizer_reserve(&optimizer, &p, &memory);
     double *w = random_weights(&p), *keeps_size = case_alloc(p.count, sizeof *keeps_size);
     double *m = case_alloc(p.count, sizeof *m), *v = case_alloc(p.count, sizeof *v);
     set_floats(p.master, w, p.count);

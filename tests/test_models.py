@@ -272,7 +272,7 @@ BAD_WEIGHTS = {
     "not an object": frame(b"[]"),
     "gzip": gzip.compress(WHOLE),
     "Git LFS": LFS_POINTER,
-    "Parquet": b"PAR1" + bytes(range(1, 99)) + b"PAR1",
+    "Parquet": b"PAR1" + bytes(range(0x15, 99)) + b"PAR1",
     '"I8"': with_norm(dtype="I8"),
     "overflows": with_norm(shape=[2**32, 2**32]),
     "shape [-64]": with_norm(shape=[-64]),

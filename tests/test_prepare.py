@@ -331,9 +331,12 @@ def test_a_cancelled_run_leaves_nothing(tmp_path):
 
 
 def test_a_python_without_the_packages_hands_over_to_the_venv(tmp_path, text):
-    shutil.copytree(SCRIPT.parent, tmp_path / "data")
+    for folder in ("data", "scripts"):
+        shutil.copytree(SCRIPT.parent.parent / folder, tmp_path / folder, symlinks=True)
+    (tmp_path / "python3").symlink_to(shutil.which("false"))
+    env = os.environ | {"PYTHONPATH": "", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     argv = [sys.executable, "-S", tmp_path / "data/prepare.py", text, "--out", tmp_path / "out"]
-    options = {"env": os.environ | {"PYTHONPATH": ""}, "capture_output": True, "text": True}
+    options = {"env": env, "capture_output": True, "text": True}
     assert "scripts/setup" in error_line(subprocess.run(argv, **options).stderr)
 
     python = tmp_path / ".venv/bin/python"

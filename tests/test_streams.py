@@ -4,7 +4,7 @@ import hashlib
 import re
 
 import pytest
-from harness import BACKENDS, SMALL, read_log, refused, run, train
+from harness import BACKENDS, REFERENCE, SMALL, read_log, refused, run, train
 
 # Two steps of two sequences, so that every buffer is used again.
 SHORT = "--layers 1 --dim 32 --heads 2 --kv-heads 2 --head-dim 32 --ffn 32 --seq-len 45"
@@ -52,6 +52,13 @@ def test_the_host_waits_once_a_step(text, flags, ranks):
     assert waits(4) - waits(1) == 3 * ranks
 
 
+def test_every_pass_of_the_ring_but_the_last_runs_beside_attention(text):
+    flags = f"{SHORT} --data {text} --batch 1 --steps 1"
+    output = train(flags, "emu", 3, env={"EMU_WAITS": "1"}).stdout
+    # Forward, K/V twice. Backward, K/V, then both, then dK/dV; and once more to bring those home.
+    assert re.findall(r"(\d+) transfers could run beside", output) == ["5"] * 3
+
+
 def test_norm_blocks_reuse_their_shared_memory():
     """Only the full-size cases have so many rows that a block takes a second batch of them."""
     run("tests/test_ops", "norm", "emu")
@@ -59,9 +66,10 @@ def test_norm_blocks_reuse_their_shared_memory():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("ranks", [2, 3, 5])
-def test_large_messages_do_not_deadlock(tmp_path, text, ranks, backend):
+def test_large_messages_arrive_and_do_not_deadlock(tmp_path, ranks, backend):
     """A shard's K/V is 64 KiB or more, far past what MPI sends without waiting for the receiver."""
-    flags = f"{SHORT} --data {text} --head-dim 128 --seq-len {64 * ranks} --batch 1 --steps 1"
+    flags = f"--init {REFERENCE}/llama --data {REFERENCE}/text.txt --lr 0 --steps 1"
+    flags += f" --seq-len {64 * ranks} --chunk 16"  # the keys that matter are on other ranks
     train(f"{flags} --out {tmp_path}/split", backend, ranks, timeout=100)
     train(f"{flags} --out {tmp_path}/whole")
     (split,), (whole,) = read_log(tmp_path / "split"), read_log(tmp_path / "whole")

@@ -1,4 +1,4 @@
-// A strict stand-in for a GPU, as its files see each other. docs/cuda-testing.md has the rules.
+// A strict stand-in for a GPU, as its files see each other. README.md has the rules.
 // What can befall a correct program (no device, no memory, EMU_FAIL) returns an error code.
 // What only a wrong program does is a fault, which ends the process.
 #pragma once
@@ -49,6 +49,7 @@ std::recursive_mutex &hold_device();
 void enqueue(cudaStream_t stream, std::function<void()> work);
 // Work that needs other ranks: `poll` never blocks, and is called until it returns true.
 void enqueue_transfer(cudaStream_t stream, std::function<bool()> poll);
+void count_overlap(cudaStream_t stream); // of its next work with transfers that it need not follow
 void finish_stream(cudaStream_t stream);
 void finish_device();
 void advance_if_idle(); // for another thread to call now and then

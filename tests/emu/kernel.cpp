@@ -139,6 +139,7 @@ void launch(cudaStream_t stream, const void *kernel, dim3 grid, int block_thread
     if (shared_bytes > limit)
         fault("a launch with %zu bytes of shared memory, past the kernel's %zu", shared_bytes,
               limit);
+    if (shared_bytes > 4096) count_overlap(stream); // only attention takes that much
     enqueue(stream, [=, thread_body = std::move(thread_body)] {
         create_threads(block_threads);
         blockDim = dim3(block_threads);

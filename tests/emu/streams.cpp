@@ -17,7 +17,7 @@ using Clock = std::vector<uint64_t>;
 struct Work {
     Clock after;
     std::function<bool()> poll;
-    bool is_transfer;
+    bool is_transfer, overlapped;
 };
 
 struct CUstream_st {
@@ -41,9 +41,11 @@ static int transfers_queued;
 // A wait counts if any work was queued since the last.
 static struct HostWaits {
     bool report = emu::setting("EMU_WAITS", 0), due = false;
-    int count = 0;
+    int count = 0, overlapped = 0;
     ~HostWaits() {
-        if (report) printf("emu: the host waited %d times\n", count);
+        if (!report) return;
+        printf("emu: the host waited %d times, and %d transfers could run beside attention\n",
+               count, overlapped);
     }
 } host_waits;
 
@@ -67,7 +69,7 @@ static bool reached(const Clock &clock) {
 static bool is_ready(const CUstream_st &s) { return !s.queue.empty() && reached(s.queue[0].after); }
 
 static void push(CUstream_st &stream, std::function<bool()> poll, bool is_transfer) {
-    stream.queue.push_back({stream.end, std::move(poll), is_transfer});
+    stream.queue.push_back({stream.end, std::move(poll), is_transfer, false});
     stream.end.resize(streams.size());
     stream.end[stream.index]++;
     transfers_queued += is_transfer;
@@ -133,6 +135,19 @@ void enqueue(cudaStream_t stream, std::function<void()> work) {
 
 void enqueue_transfer(cudaStream_t stream, std::function<bool()> poll) {
     push(named(stream), std::move(poll), true);
+}
+
+void count_overlap(cudaStream_t stream) {
+    Clock after = named(stream).end;
+    after.resize(streams.size());
+    for (CUstream_st &other : streams)
+        for (size_t i = 0; i < other.queue.size(); i++) {
+            Work &work = other.queue[i];
+            if (!work.is_transfer || work.overlapped || other.done + i < after[other.index])
+                continue;
+            work.overlapped = true;
+            host_waits.overlapped++;
+        }
 }
 
 void finish_stream(cudaStream_t stream) { run_until(named(stream).end); }

@@ -2,7 +2,7 @@
 #include <assert.h>
 #include <string.h>
 
-#include "model/config_json.h"
+#include "checkpoint/checkpoint.h"
 
 static void check_round_trip(const Config *c, const json_t *source) {
     assert(c->layers >= 1 && c->layers <= MAX_LAYERS && c->vocab >= 1 && c->vocab <= MAX_VOCAB);

@@ -9,21 +9,21 @@ static void require(bool holds) {
 }
 
 // Cleaning drops a BOM and one CR for each CRLF, and nothing else.
-static void check_text(const uint8_t *bytes, size_t size) {
+static void check_text(uint8_t *bytes, size_t size) {
     size_t dropped = size >= 3 && !memcmp(bytes, "\xef\xbb\xbf", 3) ? 3 : 0;
     for (size_t i = 1; i < size; i++) dropped += bytes[i - 1] == '\r' && bytes[i] == '\n';
     uint8_t *clean = malloc(MAX(size - dropped, 1));
-    require(clean && format_clean_text(clean, bytes, size) == (int64_t)(size - dropped));
+    require(clean && format_clean_text(clean, (Bytes){bytes, size}) == (int64_t)(size - dropped));
     free(clean);
 }
 
-int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
+int LLVMFuzzerTestOneInput(uint8_t *bytes, size_t size) {
     static const char *const names[] = {"a", "a.txt", "a.bin", "a.npy"};
     for (int i = 0; i < COUNT(names); i++) {
         TokenFormat format;
-        const char *problem = format_parse(&format, bytes, size, names[i]);
-        if (problem) {
-            require(*problem && !strpbrk(problem, "\r\n")); // an error is one line
+        const char *error = format_parse(&format, (Bytes){bytes, size}, names[i]);
+        if (error) {
+            require(*error && !strpbrk(error, "\r\n")); // an error is one line
             continue;
         }
         require(format.offset >= 0 && format.count >= 0 && *format_describe(format.kind));

@@ -8,7 +8,7 @@ SplitRequest plain_request(int seq_len) {
     return (SplitRequest){.seq_len = seq_len, .dp = 1, .doc_token = NO_DOCUMENTS};
 }
 
-int head_size(int any, int tensor_cores) { return backend.head_dims[0] ? tensor_cores : any; }
+int head_size(int any, int tensor_cores) { return flash_has_head_dim(2) ? any : tensor_cores; }
 
 static int random_divisor(int n) {
     for (;;) {

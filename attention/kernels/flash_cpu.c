@@ -1,0 +1,191 @@
+// Flash attention on the CPU. Queries lie along the vector lanes, a strip of them at a time, so
+// scores are [key][query] and the softmax needs no sum across lanes.
+#include "attention/flash.h"
+
+#include <math.h>
+#include <omp.h>
+
+#include "attention/kernels/pack_cpu.h"
+
+bool flash_has_head_dim(int head_dim) { return head_dim > 0; }
+
+size_t flash_workspace_bytes(int head_dim) {
+    return omp_get_max_threads() * tiles_at(NULL, head_dim).bytes;
+}
+
+// ---- Scores ----
+
+// Where a strip of queries meets the packed keys.
+typedef struct {
+    int query, key; // the first of each, in the packed arrays
+    Extent size;    // without keys if they do not meet
+} Strip;
+
+static Strip strip_at(const Tiles *t, Queries qs, Span keys, int query) {
+    int count = MIN(STRIP, qs.padded - query);
+    Span seen = overlap(keys, (Span){t->lo[query], t->hi[query + count - 1]});
+    if (seen.lo >= seen.hi) return (Strip){0};
+    int key = (seen.lo - keys.lo) / TILE_ROWS * TILE_ROWS;
+    return (Strip){query, key, {round_up(seen.hi - keys.lo, TILE_ROWS) - key, count, t->wide}};
+}
+
+// p = the strip's scores in base 2, or -inf outside a span.
+static void scores(const Tiles *t, Span keys, Strip s) {
+    dot_rows(t->p, t->k + s.key * PANEL, t->q_t + s.query * t->wide, s.size);
+    const int *lo = t->lo + s.query, *hi = t->hi + s.query;
+    int first = keys.lo + s.key;
+    if (lo[s.size.queries - 1] <= first && first + s.size.keys <= MIN(hi[0], keys.hi)) return;
+    for (int j = 0; j < s.size.keys; j++)
+        for (int i = 0; i < s.size.queries; i += LANES) {
+            int key = first + j < keys.hi ? first + j : -1;
+            Mask inside = (*(Mask *)(lo + i) <= key) & (*(Mask *)(hi + i) > key);
+            VEC(t->p + j * STRIP + i) = choose(inside, VEC(t->p + j * STRIP + i), splat(-INFINITY));
+        }
+}
+
+// ---- Forward ----
+
+static void scale_row(const Tiles *t, int query, float factor) {
+    for (int j = 0; j < t->wide; j += LANES) VEC(in_panels(t->sum, QUERIES, query, j)) *= factor;
+}
+
+// The online softmax, for a vector of queries. So far their output is sum / total, with weights
+// 2^(score - top). This raises top to cover the new scores, shrinks what is there to match, and
+// turns the scores into weights.
+NEVER_INLINE void soften(const Tiles *t, float *s, int query, int keys) {
+    Vec top = VEC(t->top + query), even = top, odd = top;
+    for (int j = 0; j < keys; j += 2) {
+        even = vec_max(even, VEC(s + j * STRIP));
+        odd = vec_max(odd, VEC(s + (j + 1) * STRIP));
+    }
+    Vec new_top = vec_max(even, odd), added = {0};
+    Vec base = choose(new_top > -INFINITY, new_top, splat(0)); // a query may have seen no key yet
+    for (int j = 0; j < keys; j++)
+        added += VEC(s + j * STRIP) = vec_exp2(VEC(s + j * STRIP) - base);
+    Vec shrink = vec_exp2(top - base);
+    VEC(t->top + query) = new_top;
+    VEC(t->total + query) = VEC(t->total + query) * shrink + added;
+    for (int i = 0; i < LANES; i++)
+        if (shrink[i] != 1) scale_row(t, query + i, shrink[i]); // seldom, after the first tiles
+}
+
+static void forward_queries(float *out, float *lse, const Block *b, Queries qs) {
+    Span all = keys_seen(b, qs);
+    if (all.lo >= all.hi) return;
+    const Tiles t = my_tiles(b);
+    int d = t.d;
+    pack_spans(&t, b, qs);
+    pack_queries(&t, t.q, b->q, qs);
+    transpose(&t, t.q_t, t.q, qs, LOG2_E / sqrtf(d));
+    // Earlier blocks count as one key, whose score is lse and whose value is the output so far.
+    pack_queries(&t, t.sum, out, qs);
+    pack_scalars(t.top, lse, qs, 0);
+    for (int i = 0; i < qs.padded; i++) t.total[i] = 1;
+
+    for (int key = all.lo; key < all.hi; key += KEYS) {
+        Span keys = {key, MIN(key + KEYS, all.hi)};
+        pack_keys(&t, qs, keys);
+        for (int query = 0; query < qs.count; query += STRIP) {
+            Strip s = strip_at(&t, qs, keys, query);
+            if (!s.size.keys) continue;
+            scores(&t, keys, s);
+            for (int i = 0; i < s.size.queries; i += LANES)
+                soften(&t, t.p + i, query + i, s.size.keys);
+            add_to_queries(t.sum + query * PANEL, t.p, t.v + s.key * PANEL, s.size); // out += P V
+        }
+    }
+    for (int i = 0; i < qs.count; i++) {
+        if (t.lo[i] >= t.hi[i]) continue;
+        size_t at = qs.at + i * qs.step;
+        float share = 1 / t.total[i];
+        for (int j = 0; j < d; j += LANES)
+            store(out + at * d + j, VEC(in_panels(t.sum, QUERIES, i, j)) * share, d - j);
+        lse[at] = t.top[i] + log2f(t.total[i]);
+    }
+}
+
+void flash_forward(float *out, float *lse, Block block) {
+    int runs = ceil_div(block.rows, QUERIES);
+#pragma omp parallel for collapse(2) schedule(dynamic)
+    for (int run = runs - 1; run >= 0; run--) // late queries see the most keys, so they go first
+        for (int head = 0; head < block.h.heads; head++)
+            forward_queries(out, lse, &block, queries_at(&block, head, run * QUERIES));
+}
+
+// ---- Backward ----
+
+static void backward_strip(const Tiles *t, Span keys, Strip s) {
+    size_t key = s.key * PANEL, query = s.query * PANEL;
+    scores(t, keys, s);                                                 // S = Q K^T
+    dot_rows(t->ds, t->v + key, t->dout_t + s.query * t->wide, s.size); // dP = dO V^T
+    float *p = t->p, *ds = t->ds;
+    for (int i = 0; i < s.size.queries; i += LANES) {
+        Vec lse = VEC(t->lse + s.query + i), delta = VEC(t->delta + s.query + i);
+        for (int at = i; at < s.size.keys * STRIP; at += STRIP) {
+            Vec weight = VEC(p + at) = vec_exp2(VEC(p + at) - lse); // P
+            VEC(ds + at) = weight * (VEC(ds + at) - delta);         // dS
+        }
+    }
+    add_to_keys(t->dv + key, p, t->dout + query, s.size);   // dV += P^T dO
+    add_to_keys(t->dk + key, ds, t->q + query, s.size);     // dK += dS^T Q
+    add_to_queries(t->sum + query, ds, t->k + key, s.size); // dQ += dS K
+}
+
+typedef struct {
+    float *dq, *head_dkv;
+    const float *dout, *lse, *delta;
+} Backward;
+
+static void backward_queries(const Backward *x, const Block *b, Queries qs, Span band) {
+    Span all = overlap(keys_seen(b, qs), band);
+    if (all.lo >= all.hi) return;
+    const Tiles t = my_tiles(b);
+    int d = t.d;
+    float scale = 1 / sqrtf(d), *head_dkv = x->head_dkv + qs.head * 2 * d;
+    pack_spans(&t, b, qs);
+    pack_queries(&t, t.q, b->q, qs);
+    transpose(&t, t.q_t, t.q, qs, LOG2_E / sqrtf(d));
+    pack_queries(&t, t.dout, x->dout, qs);
+    transpose(&t, t.dout_t, t.dout, qs, 1);
+    pack_scalars(t.lse, x->lse, qs, INFINITY);
+    pack_scalars(t.delta, x->delta, qs, 0);
+    for (int i = 0; i < qs.count; i++)
+        if (t.lo[i] >= t.hi[i]) t.lse[i] = INFINITY; // no weights, even if its lse is -inf
+    zero_panels(&t, t.sum, QUERIES, qs.padded);
+
+    for (int key = all.lo; key < all.hi; key += KEYS) {
+        Span keys = {key, MIN(key + KEYS, all.hi)};
+        pack_keys(&t, qs, keys);
+        zero_panels(&t, t.dk, KEYS, KEYS);
+        zero_panels(&t, t.dv, KEYS, KEYS);
+        for (int query = 0; query < qs.count; query += STRIP) {
+            Strip s = strip_at(&t, qs, keys, query);
+            if (s.size.keys) backward_strip(&t, keys, s);
+        }
+        float *dk = head_dkv + key * qs.step * 2 * d;
+        add_rows(&t, dk, qs.step * 2 * d, t.dk, KEYS, keys.hi - key, scale);
+        add_rows(&t, dk + d, qs.step * 2 * d, t.dv, KEYS, keys.hi - key, 1);
+    }
+    add_rows(&t, x->dq + qs.at * d, qs.step * d, t.sum, QUERIES, qs.count, scale);
+}
+
+// Rows are cut into bands. In round r, band i of the queries meets band i - r of the keys, so no
+// two tasks of a round add to the same row, and every sum has one order for any thread count.
+void flash_backward(float *dq, float *head_dkv, const real *dout, const float *lse,
+                    const float *delta, Block block) {
+    Backward x = {dq, head_dkv, dout, lse, delta};
+    int band = block.rows > 4 * QUERIES ? 2 * QUERIES : QUERIES; // a wider one packs less often
+    int bands = ceil_div(block.rows, band);
+    device_zero(head_dkv, sizeof(float) * block.rows * block.h.heads * 2 * block.h.head_dim);
+#pragma omp parallel
+    for (int round = 0; round < bands; round++) {
+#pragma omp for collapse(2) schedule(dynamic)
+        for (int i = 0; i < bands; i++)
+            for (int head = 0; head < block.h.heads; head++) {
+                int key = (i - round + bands) % bands * band;
+                for (int row = i * band; row < MIN(block.rows, (i + 1) * band); row += QUERIES)
+                    backward_queries(&x, &block, queries_at(&block, head, row),
+                                     (Span){key, key + band});
+            }
+    }
+}

@@ -1,0 +1,146 @@
+// How flash_cpu.c copies queries and keys into a thread's cache, laid out for product_cpu.h.
+#pragma once
+#include <omp.h>
+
+#include "attention/flash.h"
+#include "attention/kernels/product_cpu.h"
+
+// One thread's copies. d is the head size; `wide` is d in whole panels.
+typedef struct {
+    int d, wide;
+    float *q, *dout, *sum;            // [QUERIES][wide] in panels; the sum is the output or dQ
+    float *q_t, *dout_t;              // [QUERIES / PANEL][wide][PANEL]
+    float *k, *v, *dk, *dv;           // [KEYS][wide] in panels
+    float *p, *ds;                    // [KEYS][STRIP]
+    float *top, *total, *lse, *delta; // [QUERIES]
+    int *lo, *hi;                     // [QUERIES]
+    size_t bytes;
+} Tiles;
+
+static void *carve(Tiles *t, char *base, int count) {
+    t->bytes += round_up(count * sizeof(float), 64);
+    return base ? base + t->bytes - round_up(count * sizeof(float), 64) : NULL;
+}
+
+static Tiles tiles_at(char *base, int d) {
+    Tiles t = {.d = d, .wide = round_up(d, PANEL)};
+    float **per_query[] = {&t.q_t, &t.sum, &t.dout_t, &t.q, &t.dout};
+    float **per_key[] = {&t.k, &t.v, &t.dk, &t.dv};
+    float **scalars[] = {&t.top, &t.total, &t.lse, &t.delta};
+    for (int i = 0; i < COUNT(per_query); i++) *per_query[i] = carve(&t, base, QUERIES * t.wide);
+    for (int i = 0; i < COUNT(per_key); i++) *per_key[i] = carve(&t, base, KEYS * t.wide);
+    for (int i = 0; i < COUNT(scalars); i++) *scalars[i] = carve(&t, base, QUERIES);
+    t.p = carve(&t, base, KEYS * STRIP);
+    t.ds = carve(&t, base, KEYS * STRIP);
+    t.lo = carve(&t, base, QUERIES);
+    t.hi = carve(&t, base, QUERIES);
+    return t;
+}
+
+static Tiles my_tiles(const Block *b) {
+    size_t bytes = tiles_at(NULL, b->h.head_dim).bytes;
+    return tiles_at((char *)b->workspace + omp_get_thread_num() * bytes, b->h.head_dim);
+}
+
+// One head's run of at most QUERIES queries.
+typedef struct {
+    int head, first, count;
+    int padded;      // count, in whole panels
+    size_t at, step; // of the first query in a [rows][heads] array, and from one to the next
+    const float *kv; // the head's first key
+    size_t kv_step;
+} Queries;
+
+static Queries queries_at(const Block *b, int head, int first) {
+    int count = MIN(QUERIES, b->rows - first);
+    size_t kv_head = head / (b->h.heads / b->h.kv_heads), kv_width = 2 * b->h.head_dim;
+    return (Queries){.head = head,
+                     .first = first,
+                     .count = count,
+                     .padded = round_up(count, PANEL),
+                     .at = (size_t)first * b->h.heads + head,
+                     .step = b->h.heads,
+                     .kv = b->kv + kv_head * kv_width,
+                     .kv_step = b->h.kv_heads * kv_width};
+}
+
+static Span overlap(Span a, Span b) { return (Span){MAX(a.lo, b.lo), MIN(a.hi, b.hi)}; }
+
+// The keys that any of these queries sees.
+static Span keys_seen(const Block *b, Queries qs) {
+    return (Span){b->spans[qs.first].lo, b->spans[qs.first + qs.count - 1].hi};
+}
+
+// Padding repeats the last span, so the spans still never fall.
+static void pack_spans(const Tiles *t, const Block *b, Queries qs) {
+    for (int i = 0; i < QUERIES; i++) {
+        Span span = b->spans[qs.first + MIN(i, qs.count - 1)];
+        t->lo[i] = span.lo;
+        t->hi[i] = span.hi;
+    }
+}
+
+static void pack_scalars(float *to, const float *from, Queries qs, float padding) {
+    for (int i = 0; i < qs.padded; i++) to[i] = i < qs.count ? from[qs.at + i * qs.step] : padding;
+}
+
+// Element (i, j) of a matrix of `rows` rows in panels.
+static float *in_panels(float *matrix, int rows, int i, int j) {
+    return matrix + ((unsigned)j / PANEL * rows + i) * PANEL + (unsigned)j % PANEL;
+}
+
+static void zero_panels(const Tiles *t, float *matrix, int rows, int count) {
+    for (int j = 0; j < t->wide; j += PANEL)
+        memset(matrix + j * rows, 0, count * PANEL * sizeof *matrix);
+}
+
+// A head's rows lie too far apart for the processor to fetch ahead by itself.
+enum { AHEAD = 8 }; // rows
+ALWAYS_INLINE void prefetch(const float *row, int width) {
+    for (int j = 0; j < width; j += 16) __builtin_prefetch(row + j);
+}
+
+// Copies `count` rows that lie `step` apart into panels, with zeros up to `padded` rows.
+static void pack_rows(const Tiles *t, float *to, int rows, const float *from, size_t step,
+                      int count, int padded) {
+    int d = t->d, wide = t->wide;
+    for (int i = 0; i < padded; i++) {
+        if (i + AHEAD < count) prefetch(from + (i + AHEAD) * step, d);
+        for (int j = 0; j < wide; j += LANES)
+            VEC(in_panels(to, rows, i, j)) =
+                i < count && j < d ? load(from + i * step + j, d - j, 0) : splat(0);
+    }
+}
+
+// The way back: to += scale * from.
+static void add_rows(const Tiles *t, float *to, size_t step, float *from, int rows, int count,
+                     float scale) {
+    int d = t->d;
+    for (int i = 0; i < count; i++, to += step) {
+        if (i + AHEAD < count) prefetch(to + AHEAD * step, d);
+        for (int j = 0; j < d; j += LANES)
+            store(to + j, load(to + j, d - j, 0) + scale * VEC(in_panels(from, rows, i, j)), d - j);
+    }
+}
+
+static void pack_queries(const Tiles *t, float *to, const float *from, Queries qs) {
+    pack_rows(t, to, QUERIES, from + qs.at * t->d, qs.step * t->d, qs.count, qs.padded);
+}
+
+// to[QUERIES / PANEL][wide][PANEL] = scale * from, which is in panels.
+static void transpose(const Tiles *t, float *to, float *from, Queries qs, float scale) {
+    for (int i = 0; i < qs.padded; i += PANEL)
+        for (int j = 0; j < t->wide; j += PANEL, to += PANEL * PANEL) {
+            const float *square = in_panels(from, QUERIES, i, j);
+            for (int a = 0; a < PANEL; a++)
+                for (int b = 0; b < PANEL; b++) to[a * PANEL + b] = scale * square[b * PANEL + a];
+        }
+}
+
+static void pack_keys(const Tiles *t, Queries qs, Span keys) {
+    int count = keys.hi - keys.lo, padded = round_up(count, TILE_ROWS);
+    const float *from = qs.kv + keys.lo * qs.kv_step;
+    pack_rows(t, t->k, KEYS, from, qs.kv_step, count, padded);
+    pack_rows(t, t->v, KEYS, from + t->d, qs.kv_step, count, padded);
+    comm_poll();
+}

@@ -1,0 +1,119 @@
+// What the attention kernels are made of: tiles of bf16 in shared memory, tiles of fp32 in a warp's
+// registers, and two products on the tensor cores. D is the head size.
+#pragma once
+#include "runtime/gpu.cuh"
+
+constexpr int WARPS = 4, THREADS = WARPS * WARP; // in a block
+
+#define UNROLL _Pragma("unroll")
+#define DEVICE __device__ __forceinline__
+
+// One head's rows in global memory.
+template <typename T>
+struct HeadRows {
+    T *first;
+    int stride, count; // elements from row to row, and how many rows there are
+    DEVICE T *row(unsigned i) const { return first + (size_t)i * (unsigned)stride; }
+};
+
+// [ROWS][D] in shared memory.
+template <int ROWS, int D>
+struct SharedTile {
+    bf16 data[ROWS * D];
+
+    // Element (row + my_row, col + my_col), where 8 divides row and the columns share no bits.
+    // Only the second pair differs between threads, so the first costs no register.
+    // ldmatrix reads the same 16 bytes of eight rows at once. Shuffling each row's 16-byte pieces
+    // by its number puts those in eight different groups of banks.
+    DEVICE const bf16 *at(int row, int col, unsigned my_row, unsigned my_col) const {
+        unsigned shuffle = 8 * (D == 32 ? my_row / 2 % 4 : my_row % 8);
+        return data + (my_row * D + (my_col ^ shuffle ^ col % 64)) + (row * D + col / 64 * 64);
+    }
+
+    // The whole block starts to copy rows from `first` on. Those past the end become zeros.
+    DEVICE void fetch(HeadRows<const bf16> from, int first) {
+        constexpr int PER_ROW = D / 8, AT_ONCE = THREADS / PER_ROW;
+        static_assert(ROWS % AT_ONCE == 0);
+        int my_row = threadIdx.x / PER_ROW, my_col = threadIdx.x % PER_ROW * 8;
+        UNROLL for (int row = 0; row < ROWS; row += AT_ONCE) {
+            int i = first + my_row + row;
+            cp_async_16((void *)at(row, 0, my_row, my_col),
+                        from.row(min(i, from.count - 1)) + my_col, i < from.count);
+        }
+    }
+};
+
+// [ROWS][COLS] in a warp's registers, as mma leaves it: pieces of 16 x 8, in each of which a thread
+// has two neighbouring columns of two rows. So four neighbouring lanes share a row.
+template <int ROWS, int COLS>
+struct WarpTile {
+    static constexpr int MY_ROWS = ROWS / 8, MY_COLS = COLS / 4;
+    float piece[ROWS / 16][COLS / 8][4];
+
+    // This thread's r-th row and c-th column, and where they are in the tile.
+    DEVICE float &at(int r, int c) { return piece[r / 2][c / 2][r % 2 * 2 + c % 2]; }
+    static DEVICE int row(int r) { return 8 * r + lane_index() / 4; }
+    static DEVICE int col(int c) { return c / 2 * 8 + lane_index() % 4 * 2 + c % 2; }
+
+    // Calls f(element, r, c) for each of this thread's elements.
+    template <typename F>
+    DEVICE void each(F f) {
+        UNROLL for (int r = 0; r < MY_ROWS; r++) {
+            UNROLL for (int c = 0; c < MY_COLS; c++) f(at(r, c), r, c);
+        }
+    }
+
+    // to = keep * to + scale * (this thread's r-th row)
+    DEVICE void merge_row(float *to, int r, float keep, float scale) {
+        UNROLL for (int c = 0; c < MY_COLS; c += 2) {
+            float2 &x = *(float2 *)(to + col(c));
+            x = make_float2(keep * x.x + scale * at(r, c), keep * x.y + scale * at(r, c + 1));
+        }
+    }
+};
+
+// Returns a[first_row ..][D] b[N][D]^T, for M rows: scores, or their gradients.
+template <int M, int A_ROWS, int N, int D>
+DEVICE WarpTile<M, N> dot_rows(const SharedTile<A_ROWS, D> &a, int first_row,
+                               const SharedTile<N, D> &b) {
+    WarpTile<M, N> c = {};
+    unsigned l = lane_index();
+    UNROLL for (int k = 0; k < D; k += 16) {
+        uint32_t left[M / 16][4], right[4];
+        UNROLL for (int m = 0; m < M / 16; m++) {
+            ldmatrix(left[m], a.at(16 * m, k, first_row + l % 16, l / 16 * 8));
+        }
+        UNROLL for (int n = 0; n < N; n += 16) {
+            ldmatrix(right, b.at(n, k, l % 8 + l / 16 * 8, l / 8 % 2 * 8));
+            UNROLL for (int m = 0; m < M / 16; m++) {
+                mma(c.piece[m][n / 8], left[m], right[0], right[1]);
+                mma(c.piece[m][n / 8 + 1], left[m], right[2], right[3]);
+            }
+        }
+    }
+    return c;
+}
+
+// sum[M][D] += weights[M][N] b[N][D]. Two neighbouring pieces of a result, rounded to bf16, are
+// laid out just as mma wants its left operand, so the weights never leave the registers.
+template <int M, int N, int D>
+DEVICE void add_weighted_rows(WarpTile<M, D> &sum, const WarpTile<M, N> &weights,
+                              const SharedTile<N, D> &b) {
+    unsigned l = lane_index();
+    UNROLL for (int k = 0; k < N; k += 16) {
+        uint32_t left[M / 16][4], right[4];
+        UNROLL for (int m = 0; m < M / 16; m++) {
+            UNROLL for (int i = 0; i < 4; i++) {
+                const float *pair = &weights.piece[m][k / 8 + i / 2][i % 2 * 2];
+                left[m][i] = pack_bf16(pair[0], pair[1]);
+            }
+        }
+        UNROLL for (int n = 0; n < D; n += 16) {
+            ldmatrix_trans(right, b.at(k, n, l % 16, l / 16 * 8));
+            UNROLL for (int m = 0; m < M / 16; m++) {
+                mma(sum.piece[m][n / 8], left[m], right[0], right[1]);
+                mma(sum.piece[m][n / 8 + 1], left[m], right[2], right[3]);
+            }
+        }
+    }
+}

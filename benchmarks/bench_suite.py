@@ -1,0 +1,252 @@
+"""Benchmarks. Each figure is a median of ratios, from rounds in which the two sides take turns."""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+
+from bench_tools import (
+    MPIRUN,
+    ROOT,
+    Figures,
+    Samples,
+    Side,
+    Unavailable,
+    compare,
+    in_turns,
+    output_of,
+    row,
+    worker,
+)
+
+CPU_MODEL = {"layers": 4, "dim": 256, "heads": 4, "kv-heads": 2, "ffn": 768, "vocab": 256}
+GPU_MODEL = {"layers": 30, "dim": 576, "heads": 9, "kv-heads": 3, "ffn": 1536, "vocab": 49152}
+BUILD = os.environ.get("CONTEXT_BUILD", "build")
+DOC_TOKEN = 10
+K = 1024
+
+
+def without_torch() -> Figures:
+    raise Unavailable("--no-torch")
+
+
+def flags_of(model: dict[str, int]) -> str:
+    return " ".join(f"--{name} {value}" for name, value in model.items())
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
+        self.args, self.scratch = args, scratch
+        self.gpu = args.backend == "cuda"
+        self.build = ROOT / BUILD / args.backend
+        self.model = GPU_MODEL if self.gpu else CPU_MODEL
+        self.shrink = 4 if args.quick and not self.gpu else 1
+        self.peak = 0.0  # FLOP/s of one core, or of the GPU
+
+        # Letters, with a document token about every 1k of them.
+        rng = random.Random(0)
+        self.text = scratch / "text.txt"
+        self.text.write_bytes(
+            bytes(DOC_TOKEN if rng.random() < 1 / K else rng.randint(97, 122) for _ in range(K * K))
+        )
+
+    # ---- One measurement ----
+
+    def kernels(self, *request: object) -> AbstractContextManager[Side]:
+        return worker([self.build / "benchmarks/bench_kernels", *request])
+
+    def torch(self, **request: object) -> AbstractContextManager[Side]:
+        if self.args.no_torch:
+            return nullcontext(without_torch)
+        request = {"device": "cuda" if self.gpu else "cpu", "kernel": "flash", **request}
+        script = ROOT / "benchmarks/bench_torch.py"
+        return worker([sys.executable, script, json.dumps(request)], Unavailable)
+
+    def steps(self, tokens: int) -> int:
+        return 3 if self.gpu else max(1, 16 * K // tokens // self.shrink)
+
+    def train(self, tokens: int, ranks: int = 1, threads: int = 1, flags: str = "") -> Figures:
+        """Tokens a second after a warm-up step, and the share of the last step spent waiting."""
+        with tempfile.TemporaryDirectory(dir=self.scratch) as out:
+            trace = Path(out, "trace.json")
+            argv = [*MPIRUN, ranks] if ranks > 1 else []
+            argv += [self.build / "train", "--data", self.text, "--seq-len", tokens]
+            argv += ["--steps", 1 + self.steps(tokens), "--threads", threads, "--trace", trace]
+            output_of([*argv, "--out", f"{out}/run", *f"{flags_of(self.model)} {flags}".split()])
+            log = Path(out, "run/log.jsonl").read_text().splitlines()[1:]
+            spans = [e for e in json.loads(trace.read_text())["traceEvents"] if e["ph"] == "X"]
+        waited = sum(e["dur"] for e in spans if e["name"] == "wait") / ranks
+        return {
+            "tokens_per_s": statistics.median(json.loads(line)["tokens_per_s"] for line in log),
+            "waiting": waited / max(e["ts"] + e["dur"] for e in spans),
+        }
+
+    def in_turns(self, **sides: Side) -> dict[str, Samples]:
+        return in_turns(self.args.rounds, sides)
+
+    def compare_steps(self, measure: str, ours: Samples, other: Samples) -> None:
+        compare(measure, ours["tokens_per_s"], other["tokens_per_s"], "{:.0f} tokens/s".format)
+
+    # ---- Sections ----
+
+    def ceiling(self) -> None:
+        with self.kernels("ceiling") as ours:
+            found = in_turns(25, {"ours": ours})["ours"]
+        self.peak = statistics.median(found["gemm" if self.gpu else "fma"])
+        if not self.gpu:
+            row("Ceiling: FMA peak of one core", self.rate(self.peak))
+        row("Ceiling: a large GEMM", self.rate(statistics.median(found["gemm"])))
+
+    def rate(self, flops: float) -> str:
+        text = f"{flops / 1e12:.0f} TFLOP/s" if self.gpu else f"{flops / 1e9:.1f} GFLOP/s"
+        return f"{text} ({flops / self.peak:.0%})"
+
+    def attention_case(self, tokens: int, head_dim: int) -> None:
+        heads = 2048 // head_dim if self.gpu else 2
+        shape = {"tokens": tokens, "heads": heads, "kv_heads": heads, "head_dim": head_dim}
+
+        sides = {"ours": self.kernels("attention", *shape.values(), 1)}
+        for kernel in ["flash", "cuDNN"] if self.gpu else ["flash"]:
+            request = {"task": "attention", "threads": 1, "kernel": kernel.lower(), **shape}
+            sides[f"PyTorch {kernel}"] = self.torch(**request)
+        if self.gpu and tokens >= 64 * K:
+            sides["ring"] = self.kernels("attention", *shape.values(), 8)
+        # These turns are short, so there are more of them.
+        rounds = self.args.rounds * (8 if tokens <= 4 * K else 5 if self.gpu else 3)
+        with ExitStack() as stack:
+            found = in_turns(rounds, {name: stack.enter_context(s) for name, s in sides.items()})
+
+        forward = 4 * heads * head_dim * tokens * (tokens + 1) / 2
+        case = f"head size {head_dim}, {tokens // K}k"
+        passes = [("both", "forward + backward", 3.5 * forward)]
+        for key, name, flop in [("forward", "forward", forward)] * self.gpu + passes:
+            rates = {side: [flop / seconds for seconds in found[side][key]] for side in found}
+            ours, measure = rates.pop("ours"), f"Attention {name}, {case}"
+            for side, other in rates.items():
+                if side == "ring":
+                    compare(f"{measure}, 8 zigzag shards against 1", other, ours, self.rate)
+                else:
+                    compare(f"{measure}, against {side}", ours, other, self.rate)
+            if not rates:
+                row(measure, self.rate(statistics.median(ours)))
+
+    def attention(self) -> None:
+        lengths = [16 * K, 64 * K, 128 * K] if self.gpu else [4 * K, 16 * K]
+        for head_dim in (64, 128):
+            for tokens in lengths[:1] if self.args.quick else lengths:
+                self.attention_case(tokens, head_dim)
+
+    def step_case(self, tokens: int) -> None:
+        cores = self.args.cores
+
+        def torch(compiled: bool) -> Figures:
+            """A new process each time, as ours is: a GPU has no room for several models' steps."""
+            request = {"task": "step", "model": self.model, "tokens": tokens, "compile": compiled}
+            with self.torch(threads=cores, **request) as step:
+                rates = [step()["tokens_per_s"] for _ in range(self.steps(tokens))]
+            return {"tokens_per_s": statistics.median(rates)}
+
+        ours = {"1 rank": lambda: self.train(tokens, threads=cores)}
+        if not self.gpu and cores > 1:
+            ours[f"{cores} ranks"] = lambda: self.train(tokens, ranks=cores)
+        theirs = {"eager PyTorch": lambda: torch(False)}
+        if not self.args.quick:
+            theirs["torch.compile"] = lambda: torch(True)
+        found = self.in_turns(**ours, **theirs)
+        for other in [name for name in theirs if name in found]:
+            for name in ours:
+                measure = f"Step at {tokens // K}k, {name}, against {other}"
+                self.compare_steps(measure, found[name], found[other])
+
+    def step(self) -> None:
+        for tokens in [32 * K] if self.gpu else [K, 8 * K // self.shrink]:
+            self.step_case(tokens)
+
+    def scaling(self) -> None:
+        tokens = 8 * K // self.shrink
+
+        def apart() -> Figures:
+            with ThreadPoolExecutor(2) as pool:
+                runs = list(pool.map(self.train, [tokens, tokens]))
+            return {"tokens_per_s": sum(run["tokens_per_s"] for run in runs)}
+
+        found = self.in_turns(
+            apart=apart,
+            ring=lambda: self.train(tokens, 2),
+            ulysses=lambda: self.train(tokens, 2, flags="--attention ulysses"),
+            bitwise=lambda: self.train(tokens, 2, flags="--bitwise 8"),
+            one=lambda: self.train(tokens, 1, 1, "--kv-heads 1 --layers 1"),
+            two=lambda: self.train(tokens, 1, 2, "--kv-heads 1 --layers 1"),
+        )
+        at = f"{tokens // K}k"
+        for method in ("ring", "ulysses"):
+            measure = f"2 ranks, {method}, against 2 separate runs at once, {at}"
+            self.compare_steps(measure, found[method], found["apart"])
+            waiting = statistics.median(found[method]["waiting"])
+            row("  of which waiting for transfers", f"{waiting:.1%}")
+        self.compare_steps(
+            f"--bitwise 8 against usual, 2 ranks, {at}", found["bitwise"], found["ring"]
+        )
+        self.compare_steps(f"2 threads against 1, one KV head, {at}", found["two"], found["one"])
+
+    def layouts(self) -> None:
+        tokens = 16 * K // self.shrink
+        found = self.in_turns(
+            zigzag=lambda: self.train(tokens, 2),
+            contiguous=lambda: self.train(tokens, 2, flags="--layout contiguous"),
+            packed=lambda: self.train(tokens, 2, flags=f"--doc-token {DOC_TOKEN}"),
+        )
+        at = f"2 ranks, {tokens // K}k"
+        self.compare_steps(f"Zigzag against contiguous, {at}", found["zigzag"], found["contiguous"])
+        self.compare_steps(
+            f"Documents of about 1k against one, {at}", found["packed"], found["zigzag"]
+        )
+
+
+def main() -> None:
+    sections = ["attention", "step", "scaling", "layouts"]
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
+    parser.add_argument("--backend", choices=["cpu", "cuda"], help="default: cuda, given a GPU")
+    parser.add_argument("--cores", type=int, default=2, help="for whole steps (default 2)")
+    parser.add_argument("--rounds", type=int, help="default 3; attention takes a multiple")
+    parser.add_argument("--quick", action="store_true", help="one round of the shorter cases")
+    parser.add_argument("--no-torch", action="store_true", help="leave out PyTorch's side")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(sections):
+        parser.error(f"no section is called {unknown.pop()}; there are {', '.join(sections)}")
+    if args.cores < 1 or args.rounds is not None and args.rounds < 1:
+        parser.error("--cores and --rounds are 1 or more")
+    args.rounds = args.rounds or (1 if args.quick else 3)
+    if not args.backend:
+        gpus = subprocess.run("nvidia-smi -L", shell=True, capture_output=True, text=True).stdout
+        args.backend = "cuda" if "GPU" in gpus else "cpu"
+
+    build = f"{BUILD}/{args.backend}"
+    make = ["make", "-s", "-C", ROOT, f"-j{os.cpu_count()}", f"BACKEND={args.backend}"]
+    output_of([*make, f"BUILD={build}", f"{build}/train", f"{build}/benchmarks/bench_kernels"])
+    if args.backend == "cpu":  # both sides get the same cores
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: max(2, args.cores)])
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(args, Path(scratch))
+        print(output_of([bench.build / "train", "--data", bench.text, "--steps", 1]).split("\n")[0])
+        row("Measure", "Ours", "Other", "Ratio", "Middle half")
+        row("---", "---:", "---:", "---:", "---:")
+        bench.ceiling()
+        # Ranks that share one GPU say nothing about speed; scripts/gpu-check measures real scaling.
+        for section in args.sections or sections[: 2 if bench.gpu else 4]:
+            getattr(bench, section)()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except RuntimeError as error:
+        sys.exit(f"error: {str(error).removeprefix('error: ')}")

@@ -1,0 +1,128 @@
+#include "checkpoint/checkpoint.h"
+
+#include <dirent.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "checkpoint/safetensors.h"
+
+enum { FORMAT_VERSION = 1 };
+
+#define CHECKSUMS "checksums.json"
+#define STATE "state.json"
+#define WEIGHTS "model.safetensors"
+#define MEAN "adamw.mean"
+#define VARIANCE "adamw.variance"
+
+// The next file that needs a checksum, or NULL.
+static const char *next_file(DIR *folder) {
+    for (struct dirent *entry; (entry = readdir(folder));) {
+        const char *name = entry->d_name;
+        if (strcmp(name, ".") != 0 && strcmp(name, "..") != 0 && strcmp(name, CHECKSUMS) != 0)
+            return name;
+    }
+    return NULL;
+}
+
+static const char *write_checksums(const char *path) {
+    DIR *folder = opendir(path);
+    if (!folder) return os_problem(true);
+    json_t *sums = json_object();
+    const char *error = NULL;
+    for (const char *name; !error && (name = next_file(folder));) {
+        uint64_t sum = 0;
+        error = file_checksum(&sum, path_in(path, name).text);
+        json_object_set_new(sums, name, hash_json(sum));
+    }
+    error = error ?: object_write(path_in(path, CHECKSUMS).text, sums);
+    json_decref(sums);
+    closedir(folder);
+    return error;
+}
+
+const char *checkpoint_save(const char *folder, const Params *params, const Optimizer *optimizer,
+                            int step, json_t *settings) {
+    json_t *state = json_pack("{s:i, s:i, s:O}", "format_version", FORMAT_VERSION, "step", step,
+                              "settings", settings);
+    const char *error = safetensors_save(path_in(folder, MEAN).text, optimizer->mean, params);
+    error = error ?: safetensors_save(path_in(folder, VARIANCE).text, optimizer->variance, params);
+    error = error ?: object_write(path_in(folder, STATE).text, state);
+    json_decref(state);
+    return error ?: write_checksums(folder) ?: sync_folder(folder);
+}
+
+// On success, *settings is the caller's to release.
+static const char *read_state(json_t **settings, const char *folder, int step) {
+    json_t *state;
+    const char *error = object_read(&state, path_in(folder, STATE).text);
+    const json_t *version = json_object_get(state, "format_version");
+    if (error)
+        error = problem(STATE " is damaged: %s", error);
+    else if (json_integer_value(version) != FORMAT_VERSION)
+        error = problem(STATE " has format version %s, and this program reads only %d; use the "
+                              "program that wrote it",
+                        show(version).text, FORMAT_VERSION);
+    else if (json_integer_value(json_object_get(state, "step")) != step)
+        error = problem(STATE " is of step %s", show(json_object_get(state, "step")).text);
+    *settings = error ? NULL : json_incref(json_object_get(state, "settings"));
+    json_decref(state);
+    return error;
+}
+
+static const char *verify_checksums(const char *folder, json_t *sums) {
+    static const char *const needed[] = {STATE, WEIGHTS, MEAN, VARIANCE};
+    for (int i = 0; i < COUNT(needed); i++)
+        if (!json_object_get(sums, needed[i]))
+            return problem(CHECKSUMS " is damaged: it lacks %s", needed[i]);
+    const char *name;
+    json_t *expected;
+    json_object_foreach(sums, name, expected) {
+        uint64_t sum = 0;
+        const char *error = file_checksum(&sum, path_in(folder, name).text);
+        json_t *found = hash_json(sum);
+        if (!error && !json_equal(found, expected)) error = "it does not match " CHECKSUMS;
+        json_decref(found);
+        if (error) return problem("%s is damaged: %s", name, error);
+    }
+    return NULL;
+}
+
+const char *checkpoint_verify(json_t **settings, const char *folder, int step) {
+    const char *error = read_state(settings, folder, step);
+    if (error) return error;
+    json_t *sums;
+    error = object_read(&sums, path_in(folder, CHECKSUMS).text);
+    error = error ? problem(CHECKSUMS " is damaged: %s", error) : verify_checksums(folder, sums);
+    json_decref(sums);
+    return error;
+}
+
+static void load_array(float *array, const Params *params, const char *path) {
+    Safetensors s = {0};
+    const char *error = world.rank == 0 ? safetensors_open(&s, path) : NULL;
+    if (error) refuse("--resume: cannot use %s: %s", path, error);
+    safetensors_load(array, params, &s, path);
+    safetensors_close(&s);
+}
+
+void checkpoint_load(Params *params, Optimizer *optimizer, const char *folder) {
+    load_array(params->master, params, path_in(folder, WEIGHTS).text);
+    load_array(optimizer->mean, params, path_in(folder, MEAN).text);
+    load_array(optimizer->variance, params, path_in(folder, VARIANCE).text);
+    params_refresh(params);
+}
+
+bool checkpoint_is_ours(const char *path, int step) {
+    struct stat status;
+    json_t *settings = NULL, *sums = NULL;
+    bool ours = !lstat(path, &status) && S_ISDIR(status.st_mode) &&
+                !read_state(&settings, path, step) &&
+                !object_read(&sums, path_in(path, CHECKSUMS).text);
+    DIR *folder = ours ? opendir(path) : NULL;
+    for (const char *name; folder && (name = next_file(folder));)
+        ours &= json_object_get(sums, name) != NULL;
+    if (folder) closedir(folder);
+    json_decref(settings);
+    json_decref(sums);
+    return ours && folder;
+}

@@ -1,0 +1,167 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/safetensors.h"
+
+enum { VOCABULARY_FILES = 3 }; // any of the first three makes a tokenizer
+static const char *const COMPANIONS[COMPANION_FILES] = {
+    "tokenizer.json",        "tokenizer.model",         "vocab.json",         "merges.txt",
+    "added_tokens.json",     "special_tokens_map.json", "chat_template.json", "chat_template.jinja",
+    "tokenizer_config.json", "generation_config.json"};
+
+static bool holds(const char *folder, const char *name) {
+    return path_exists(path_in(folder, name).text);
+}
+
+static void check(const char *error, const char *folder, const char *name) {
+    if (error) refuse("--init: cannot use %s/%s: %s", folder, name, error);
+}
+
+static json_t *read_object(const char *folder, const char *name) {
+    json_t *object;
+    check(object_read(&object, path_in(folder, name).text), folder, name);
+    return object;
+}
+
+Source source_open(const char *folder) {
+    Source s = {.folder = folder};
+    if (world.rank == 0) {
+        if (!holds(folder, "."))
+            refuse("--init %s is no folder; for a model of the hub, first run: "
+                   "hf download NAME --local-dir FOLDER",
+                   folder);
+        if (!holds(folder, "config.json") && holds(folder, "latest"))
+            refuse("--init %s is a run, not a model; use --init %s/latest", folder, folder);
+        s.json = read_object(folder, "config.json");
+        check(config_from_json(&s.config, s.json), folder, "config.json");
+        for (int i = 0; i < VOCABULARY_FILES; i++) s.has_tokenizer |= holds(folder, COMPANIONS[i]);
+    }
+    ranks_broadcast(&s.config, sizeof s.config);
+    s.has_tokenizer = ranks_any(s.has_tokenizer);
+    return s;
+}
+
+// ---- Weights ----
+
+static void open_parts(Safetensors *s, const char *folder, const char *index_name) {
+    json_t *index = read_object(folder, index_name), *opened = json_object(), *file;
+    json_t *map = json_object_get(index, "weight_map");
+    if (!json_object_size(map)) check("it has no weight_map", folder, index_name);
+    const char *tensor;
+    json_object_foreach(map, tensor, file) {
+        const char *name = json_string_value(file);
+        if (!name || strpbrk(name, "/\n"))
+            check(problem("it puts %s in %s, which is no file of this folder", tensor,
+                          show(file).text),
+                  folder, index_name);
+        if (json_object_get(opened, name)) continue;
+        json_object_set_new(opened, name, json_true());
+        check(safetensors_open(s, path_in(folder, name).text), folder, name);
+    }
+    json_decref(opened);
+    json_decref(index);
+}
+
+// Some files repeat the embedding as the head, or give it only under that name.
+static bool is_tied_copy(const Safetensors *s, const StoredTensor *t) {
+    const StoredTensor *embedding = safetensors_find(s, "model.embed_tokens.weight");
+    return !strcmp(t->name, "lm_head.weight") && t->bytes.size == embedding->bytes.size &&
+           !memcmp(t->bytes.data, embedding->bytes.data, t->bytes.size);
+}
+
+// A tensor that the config has no place for means that the model is not what the config says.
+static void refuse_strays(const Safetensors *s, const Params *params, const char *folder) {
+    bool *used = host_alloc(s->count, sizeof *used);
+    for (int i = 0; i < params->tensor_count; i++)
+        used[safetensors_require(s, &params->tensors[i], folder) - s->tensors] = true;
+    for (int i = 0; i < s->count; i++) {
+        const StoredTensor *t = &s->tensors[i];
+        // Old files store RoPE's frequencies, which transformers derives from the config too.
+        if (used[i] || strstr(t->name, "rotary_emb.inv_freq") || is_tied_copy(s, t)) continue;
+        const char *why = safetensors_find(s, t->name) != t ? "is there twice"
+                          : strcmp(t->name, "lm_head.weight") != 0
+                              ? "has no place in the Llama that config.json describes"
+                              : "differs from the embedding; set tie_word_embeddings to false";
+        refuse("--init %s: the tensor %s %s", folder, t->name, why);
+    }
+    free(used);
+}
+
+// Refuses a folder whose tensors are not exactly those of params.
+static Safetensors open_weights(const char *folder, const Params *params) {
+    const char *single = "model.safetensors", *index = "model.safetensors.index.json";
+    Safetensors s = {0};
+    if (holds(folder, single))
+        check(safetensors_open(&s, path_in(folder, single).text), folder, single);
+    else if (holds(folder, index))
+        open_parts(&s, folder, index);
+    else
+        refuse("--init %s has neither %s nor %s; save_pretrained of transformers writes them, "
+               "also from a pytorch_model.bin",
+               folder, single, index);
+    StoredTensor *head = safetensors_find(&s, "lm_head.weight");
+    const char *embedding = "model.embed_tokens.weight";
+    bool tied = params->head.offset == params->embedding.offset;
+    if (tied && head && !safetensors_find(&s, embedding))
+        snprintf(head->name, sizeof head->name, "%s", embedding);
+    refuse_strays(&s, params, folder);
+    return s;
+}
+
+void source_load_weights(Params *params, const Source *source) {
+    const json_t *pad = json_object_get(source->json, "pad_token_id");
+    if (json_is_integer(pad))
+        say("notice: token %s is pad_token_id, whose input embedding transformers would freeze; "
+            "here nothing is padded, so it trains like any other",
+            show(pad).text);
+    Safetensors s = world.rank == 0 ? open_weights(source->folder, params) : (Safetensors){0};
+    safetensors_load(params->master, params, &s, source->folder);
+    safetensors_close(&s);
+    params_refresh(params);
+}
+
+// ---- What a checkpoint inherits ----
+
+// Of the first values of each tensor, whatever its dtype and its file.
+static uint64_t sample_hash(const char *folder, const Params *params) {
+    Safetensors s = open_weights(folder, params);
+    uint64_t hash = 0;
+    for (int i = 0; i < params->tensor_count; i++) {
+        const StoredTensor *t = safetensors_require(&s, &params->tensors[i], folder);
+        float sample[1024];
+        size_t count = MIN(t->rows * t->cols, COUNT(sample));
+        safetensors_read(sample, t, 0, count);
+        Bytes bytes = {(uint8_t *)sample, count * sizeof(float)};
+        hash += checksum(bytes, checksum((Bytes){(uint8_t *)t->name, strlen(t->name)}, 0));
+    }
+    safetensors_close(&s);
+    return hash;
+}
+
+void source_keep(Source *s, const Params *params) {
+    s->hash = sample_hash(s->folder, params);
+    for (int i = 0; i < COMPANION_FILES; i++) {
+        if (!holds(s->folder, COMPANIONS[i])) continue;
+        Bytes file;
+        check(file_map(&file, path_in(s->folder, COMPANIONS[i]).text), s->folder, COMPANIONS[i]);
+        if (file_disguise(file))
+            check(problem("it %s", file_disguise(file)), s->folder, COMPANIONS[i]);
+        s->files[i] = (Bytes){host_alloc(file.size, 1), file.size};
+        if (file.size) memcpy(s->files[i].data, file.data, file.size);
+        file_unmap(file);
+    }
+}
+
+const char *model_export(const char *folder, const Params *params, const Config *config,
+                         int seq_len, const Source *source) {
+    json_t *json = config_to_json(config, source->json, seq_len);
+    const char *error = object_write(path_in(folder, "config.json").text, json);
+    json_decref(json);
+    for (int i = 0; i < COMPANION_FILES && !error; i++)
+        if (source->files[i].data)
+            error = file_write(path_in(folder, COMPANIONS[i]).text, source->files[i]);
+    return error
+               ?: safetensors_save(path_in(folder, "model.safetensors").text, params->master,
+                                   params);
+}

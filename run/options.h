@@ -1,0 +1,61 @@
+// The command line. One table drives parsing, --help, run.json and what a resume may change.
+#pragma once
+#include "attention/split.h"
+#include "data/windows.h"
+#include "model/optimizer.h"
+
+enum { MAX_RANKS = 1 << 14 };
+
+typedef struct {
+    SplitRequest split;
+    int threads, plan, timeout;
+    bool recompute, json, help, version;
+
+    Paths data, val_data;
+    int val_every, val_windows;
+    bool no_shuffle;
+    int64_t seed;
+
+    const char *init; // or NULL
+    int preset;       // -1 with --init alone
+    Config config;    // as given, with 0 for the rest, until options_settle_model
+
+    Schedule schedule;
+    int batch;
+    const char *out, *trace;          // or NULL
+    int save_every, keep, stop_after; // 0 where not given, but for keep
+    bool resume;
+
+    bool given[80]; // for each row of FLAGS: was it on the command line?
+} Options;
+
+// What a flag sets: a bool; an int; an int that takes k and M; an int64_t; a double; an int that
+// counts the words of `value`, "a|b|c"; a const char *; Paths.
+typedef enum { F_SWITCH, F_INT, F_TOKENS, F_INT64, F_NUMBER, F_CHOICE, F_TEXT, F_PATHS } FlagKind;
+
+// On --resume, a setting may change freely, with a notice, or not at all.
+typedef enum { FREE, NOTED, FIXED, UNRECORDED } Policy;
+
+// A row with only `help` is a heading, and an empty row ends the table.
+typedef struct {
+    const char *name, *value;
+    FlagKind kind;
+    size_t offset; // in Options
+    double min, max;
+    Policy policy;
+    const char *fallback; // parsed as the default, unless it is in parentheses
+    const char *help;
+} Flag;
+extern const Flag FLAGS[];
+
+// ---- flags.c: words to values ----
+
+const Flag *flag_named(const char *name);
+Text flag_choice(const Flag *f, int index);          // empty past the last
+void flags_parse(Options *o, int argc, char **argv); // answers --help and --version, and exits
+
+// ---- options.c: what they mean together ----
+
+Options options_parse(int argc, char **argv);
+// Completes o->config from `loaded` (the model of --init), or else from the preset and data_vocab.
+void options_settle_model(Options *o, const Config *loaded, int data_vocab);

@@ -1,0 +1,73 @@
+// What a run prints: a summary at the start, and a line for each step.
+#include <math.h>
+
+#include "run/run.h"
+
+static Text scaled(double x, double base, const char *const units[6]) {
+    int unit = 0;
+    for (; x >= 999.5 && unit < 5; unit++) x /= base;
+    return text_of("%.*f%s", unit ? (x < 99.95) + (x < 9.995) : 0, x, units[unit]);
+}
+
+Text bytes_text(double bytes) {
+    return scaled(bytes, 1024, (const char *[]){" B", " KiB", " MiB", " GiB", " TiB", " PiB"});
+}
+
+void report_shape(const Options *o, const Split *s) {
+    const Config *c = &o->config;
+    Params params = params_describe(c);
+    say("model    %zu parameters: %d layers, dim %d, %d heads and %d KV heads of %d, FFN %d, "
+        "vocabulary %d",
+        params.unpadded_count, c->layers, c->dim, c->heads, c->kv_heads, c->head_dim, c->ffn,
+        c->vocab);
+    params_free(&params);
+    say("ranks    %d = %d data-parallel x %d ring x %d Ulysses",
+        s->dp.size * s->ring.size * s->ulysses.size, s->dp.size, s->ring.size, s->ulysses.size);
+    say("sequence %d tokens in %d %sshard%s, %s with chunks of %d; %d rows per rank",
+        s->layout.seq_len, s->layout.shards, s->bitwise ? "fixed (--bitwise) " : "",
+        plural(s->layout.shards), flag_choice(flag_named("layout"), o->split.layout).text,
+        s->layout.chunk, s->rows);
+}
+
+static void report_data(const char *label, const Windows *w) {
+    const Tokens *t = w->tokens;
+    say("%-8s %lld tokens in %d file%s (%s): %lld windows, %s", label, (long long)t->count,
+        t->file_count, plural(t->file_count), t->kind, (long long)w->count,
+        w->shuffle ? "shuffled" : "in order");
+}
+
+void report_start(const Run *r) {
+    const Options *o = &r->o;
+    say("context.c %s, %s back end in %s, on %s", VERSION, backend.name, backend.precision,
+        r->device.name);
+    report_shape(o, &r->model.split);
+    report_data("data", &r->data);
+    if (r->val.count) report_data("val", &r->val);
+    Footprint f = footprint_of(&o->config, r->model.split, o->recompute);
+    say("memory   %s per rank: %s of weights, gradients and optimizer, and %s of activations",
+        bytes_text(f.total).text, bytes_text(f.state).text, bytes_text(f.total - f.state).text);
+    say("training %d steps of %d sequence%s, at a rate of %g; %s%s", o->schedule.steps, o->batch,
+        plural(o->batch), o->schedule.lr, o->out ? "writing to " : "nothing is saved without --out",
+        o->out ?: "");
+}
+
+void report_step(const Run *r, const Step *step) {
+    const Options *o = &r->o;
+    static double usual_seconds; // a running mean, so that the time left does not jump about
+    static int seen;
+    usual_seconds += (step->seconds - usual_seconds) / MIN(MAX(seen, 1), 20); // the first is slow
+    seen++;
+
+    int steps = o->schedule.steps;
+    long long left = llround(usual_seconds * (steps - r->step));
+    double rate = step->flops * o->split.dp / step->seconds,
+           peak = r->device.peak_flops * world.size;
+    say("step %*d/%d | loss %.4f | grad norm %.3f | lr %.2e | %.0f tokens/s | %s FLOP/s%s | "
+        "%lld:%02lld:%02lld left%s",
+        snprintf(NULL, 0, "%d", steps), r->step, steps, step->totals.loss, step->totals.grad_norm,
+        schedule_lr(&o->schedule, r->step), (double)o->batch * o->split.seq_len / step->seconds,
+        scaled(rate, 1000, (const char *[]){"", "k", "M", "G", "T", "P"}).text,
+        text_of(peak ? " (%.1f%% of peak)" : "", 100 * rate / peak).text, left / 3600,
+        left / 60 % 60, left % 60,
+        text_of(step->validated ? " | val loss %.4f" : "", step->val_loss).text);
+}

@@ -1,0 +1,78 @@
+// A run's settings, as run.json and every checkpoint record them.
+#include <string.h>
+
+#include "run/run.h"
+
+// JSON must be UTF-8, and a file's name need not be.
+static json_t *path_json(const char *path) {
+    return json_string(path) ?: json_string("(not UTF-8)");
+}
+
+// A flag that is off is null, as a flag that an older checkpoint lacks is.
+static json_t *value_json(const Flag *f, const void *field) {
+    const int *n = field;
+    const Paths *list = field;
+    switch (f->kind) {
+    case F_SWITCH: return json_boolean(*(const bool *)field);
+    case F_INT:
+    case F_TOKENS: return *n < f->min ? json_null() : json_integer(*n);
+    case F_INT64: return json_integer(*(const int64_t *)field);
+    case F_NUMBER: return json_real(*(const double *)field);
+    case F_TEXT: return *(char *const *)field ? path_json(*(char *const *)field) : json_null();
+    case F_CHOICE: return *n < 0 ? json_null() : json_string(flag_choice(f, *n).text);
+    case F_PATHS: break;
+    }
+    json_t *paths = list->count ? json_array() : json_null();
+    for (int i = 0; i < list->count; i++) json_array_append_new(paths, path_json(list->paths[i]));
+    return paths;
+}
+
+static void record(Settings *s, const char *key, Policy policy, const char *label, json_t *value) {
+    json_object_set_new(s->values, key, value);
+    json_object_set_new(s->labels[policy], key, json_string(label));
+}
+
+Settings settings_of(const Run *r) {
+    const Config *c = &r->o.config;
+    const Split *split = &r->model.split;
+    Settings s = {json_object(), {json_object(), json_object(), json_object()}};
+    record(&s, "data_tokens", FIXED, "the token count of --data", json_integer(r->tokens.count));
+    record(&s, "data_hash", FIXED, "the hash of --data", hash_json(r->tokens.hash));
+    record(&s, "init_hash", FIXED, "the hash of the weights of --init",
+           r->o.init ? hash_json(r->source.hash) : json_null());
+    for (const Flag *f = FLAGS; f->help; f++) {
+        if (!f->name || f->policy == UNRECORDED) continue;
+        Text key = text_of("%s", f->name);
+        for (char *dash; (dash = strchr(key.text, '-'));) *dash = '_';
+        record(&s, key.text, f->policy, text_of("--%s", f->name).text,
+               value_json(f, (const char *)&r->o + f->offset));
+    }
+    record(&s, "tied", FIXED, "tie_word_embeddings of --init", json_boolean(c->tied));
+    record(&s, "norm_eps", FIXED, "rms_norm_eps of --init", json_real(c->norm_eps));
+    record(&s, "rope_scaling", FIXED, "the RoPE scaling of --init", rope_scaling_json(&c->rope));
+    record(&s, "version", FREE, "", json_string(VERSION));
+    record(&s, "backend", NOTED, "the back end", json_string(backend.name));
+    record(&s, "ranks", FREE, "", json_integer(world.size));
+    record(&s, "grid", NOTED, "the rank grid",
+           json_pack("{si si si}", "dp", split->dp.size, "ring", split->ring.size, "ulysses",
+                     split->ulysses.size));
+    return s;
+}
+
+void settings_compare(const Settings *now, const json_t *saved, const char *checkpoint) {
+    const char *key;
+    json_t *label;
+    for (Policy policy = FIXED; policy > FREE; policy--)
+        json_object_foreach(now->labels[policy], key, label) {
+            Text from = show(json_object_get(saved, key)),
+                 to = show(json_object_get(now->values, key));
+            if (!strcmp(from.text, to.text)) continue;
+            Text change =
+                text_of("%s changes from %s to %s", json_string_value(label), from.text, to.text);
+            if (policy == FIXED)
+                refuse("cannot resume %s: %s, and with it the maths; keep it as it was, or start "
+                       "from these weights with --init %s and another --out",
+                       checkpoint, change.text, checkpoint);
+            say("notice: %s", change.text);
+        }
+}

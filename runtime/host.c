@@ -1,0 +1,45 @@
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "runtime/ranks.h"
+
+void *host_alloc(size_t count, size_t size) {
+    void *memory = calloc(MAX(count, 1), size);
+    if (!memory) crash("out of host memory: cannot allocate %zu times %zu bytes", count, size);
+    return memory;
+}
+
+void *host_resize(void *array, size_t count, size_t size) {
+    array = reallocarray(array, MAX(count, 1), size);
+    if (!array) crash("out of host memory: cannot allocate %zu times %zu bytes", count, size);
+    return array;
+}
+
+Text text_of(const char *format, ...) {
+    Text t;
+    va_list args;
+    va_start(args, format);
+    vsnprintf(t.text, sizeof t.text, format, args);
+    va_end(args);
+    return t;
+}
+
+const char *keep_problem(const char *text) {
+    static Text line;
+    line = text_of("%s", text);
+    for (char *c = line.text; *c; c++)
+        if ((unsigned char)*c < ' ') *c = '?'; // a name may hold anything
+    return line.text;
+}
+
+const char *os_problem(bool failed) { return failed ? strerror(errno) : NULL; }
+
+double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
