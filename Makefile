@@ -28,6 +28,9 @@ FOLDERS := run checkpoint data model attention runtime
 C_FILES := $(wildcard $(FOLDERS:=/*.c) $(FOLDERS:=/kernels/*.c))
 CU_FILES := $(wildcard $(FOLDERS:=/*.cu) $(FOLDERS:=/kernels/*.cu))
 SOURCES := $(filter-out %_cpu.c,$(C_FILES))
+HOPPER   ?= $(if $(filter 90,$(GPU_ARCHS)),1,0)
+HOPPER_CU := attention/kernels/hopper/launch.cu
+CU_FILES += $(if $(filter 1,$(HOPPER)),$(HOPPER_CU))
 
 ifeq ($(BACKEND),cpu)
   SOURCES += $(filter %_cpu.c,$(C_FILES))
@@ -61,7 +64,8 @@ COMPILE_CXX := $(CXX) -std=c++17 -Itests/emu/include $(COMMON) -Wno-unknown-prag
 ifeq ($(BACKEND),cuda)
   include cuda.mk
 else
-  COMPILE_CU := $(COMPILE_CXX) -x c++
+  COMPILE_CU := $(COMPILE_CXX) -DHOPPER=$(HOPPER) -x c++
+  COMPILE_HOPPER = $(COMPILE_CU) $(1) -MMD -MP -c $< -o $@
 endif
 LINK_PROGRAM = $(LINK) $(SANITIZE) $(OPENMP) $(LDFLAGS) -o $@ $^ $(LIBS) $(MPI_LIBS) \
                -ljansson -lm -pthread
@@ -102,6 +106,21 @@ $(BUILD)/%.cpp.o: %.cpp $(BUILD)/flags
 $(BUILD)/%.cu.o: %.cu $(BUILD)/flags
 	@mkdir -p $(@D)
 	$(COMPILE_CU) -MMD -MP -c $< -o $@
+
+$(BUILD)/$(HOPPER_CU).o: $(HOPPER_CU) $(BUILD)/flags
+	@mkdir -p $(@D)
+	$(COMPILE_HOPPER)
+
+# Programs with another row of the Hopper kernels' TUNINGS, whose object takes the library's place.
+$(BUILD)/tuning/%/hopper.o: $(HOPPER_CU) $(BUILD)/flags
+	@mkdir -p $(@D)
+	$(call COMPILE_HOPPER,-DTUNING=$*)
+
+$(BUILD)/tuning/%/bench_kernels: $(BUILD)/tuning/%/hopper.o $(BUILD)/benchmarks/bench_kernels.c.o $(BUILD)/libcontext.a
+	$(LINK_PROGRAM)
+
+$(BUILD)/tuning/%/test_attention: $(BUILD)/tuning/%/hopper.o $(BUILD)/tests/test_attention.c.o $(SUPPORT) $(BUILD)/libcontext.a
+	$(LINK_PROGRAM)
 
 # Changes when the compilers or their flags do, which rebuilds everything.
 $(BUILD)/flags: FORCE

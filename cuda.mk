@@ -17,9 +17,19 @@ LIBS := $(CUDA_LIBS) $(patsubst %,-Xlinker -rpath=%,$(sort $(dir $(filter /%,$(C
 # Machine code for each architecture, and PTX of the last one for newer GPUs.
 GENCODE := $(foreach a,$(GPU_ARCHS),-gencode arch=compute_$(a),code=sm_$(a)) \
            -gencode arch=compute_$(lastword $(GPU_ARCHS)),code=compute_$(lastword $(GPU_ARCHS))
-COMPILE_CU := $(NVCC) -std=c++17 -O3 -lineinfo $(GENCODE) $(DEFINES) $(CUDA_INCLUDES) \
-              -Iruntime -Xcompiler -Wall,-Wextra -Xptxas -warn-spills \
-              $(if $(WERROR),-Werror all-warnings -Xcompiler -Werror -Xptxas -Werror) $(NVCCFLAGS)
+NVCC_COMMON := $(NVCC) -std=c++17 -O3 -lineinfo $(DEFINES) -DHOPPER=$(HOPPER) $(CUDA_INCLUDES) \
+               -Iruntime -Xcompiler -Wall,-Wextra -Xptxas -warn-spills \
+               $(if $(WERROR),-Werror all-warnings -Xcompiler -Werror -Xptxas -Werror) $(NVCCFLAGS)
+COMPILE_CU := $(NVCC_COMMON) $(GENCODE)
+
+# A spill or a serialised wgmma costs these kernels their point. ptxas reports the second as mere
+# information, with a code from C7500 up, and does the same when it adds a wait that the code lacks.
+define COMPILE_HOPPER
+$(NVCC_COMMON) -gencode arch=compute_90a,code=sm_90a $(1) -MMD -MP -c $< -o $@ >$@.log 2>&1; \
+status=$$?; cat $@.log >&2; [ $$status = 0 ] && ! grep -qiE '\(C75|spill' $@.log || { rm -f $@; \
+echo "error: this nvcc does not compile the Hopper kernels well; make HOPPER=0 leaves them out" >&2; \
+exit 1; }
+endef
 
 # For scripts: these succeed if there is an nvcc, and if it finds NCCL too.
 .PHONY: has-nvcc has-nccl

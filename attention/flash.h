@@ -22,7 +22,9 @@ typedef struct {
 } Block;
 
 bool flash_has_head_dim(int head_dim);
-size_t flash_workspace_bytes(int head_dim);
+size_t flash_workspace_bytes(Heads h);
+// Switches a GPU from the portable kernels to those of kernels/hopper. Returns NULL or a problem.
+const char *flash_use_hopper(const Device *device, int head_dim);
 
 // Folds the block into out[rows][heads][head_dim] and lse[rows][heads], which start as 0 and -inf.
 // After every call they are the exact attention over the keys seen so far.

@@ -72,7 +72,7 @@ void ring_reserve(Ring *ring, const Split *split, Heads h, Memory *memory) {
     TAKE(memory, ring->dq, n, size.q);
     TAKE(memory, ring->head_dkv, 2, size.q);
     TAKE(memory, ring->dkv_sums, n + (split->ring.size > 1), size.kv);
-    ring->workspace = memory_take(memory, flash_workspace_bytes(h.head_dim));
+    ring->workspace = memory_take(memory, flash_workspace_bytes(h));
 }
 
 static Span *spans_at(const Ring *ring, int j, int step) {

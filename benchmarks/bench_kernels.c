@@ -2,7 +2,7 @@
 // For each line on its input it does the work once, and prints a line of JSON.
 //
 //     bench_kernels ceiling
-//     bench_kernels attention TOKENS HEADS KV_HEADS HEAD_DIM SHARDS
+//     bench_kernels attention TOKENS HEADS KV_HEADS HEAD_DIM SHARDS [portable|hopper]
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -97,7 +97,9 @@ int main(int argc, char **argv) {
     bool ceiling = argc == 2 && !strcmp(argv[1], "ceiling");
     if (!ceiling && given < COUNT(n))
         refuse("scripts/bench runs this program; the top of its source has the arguments");
-    device_open(1);
+    Device device = device_open(1);
+    const char *error = strcmp(argv[argc - 1], "hopper") ? NULL : flash_use_hopper(&device, n[3]);
+    if (error) refuse("the Hopper kernels: %s", error);
     if (ceiling)
         time_ceiling(!strcmp(backend.name, "cuda"));
     else

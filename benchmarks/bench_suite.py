@@ -4,12 +4,14 @@ import argparse
 import json
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 
 from bench_tools import (
@@ -27,7 +29,9 @@ from bench_tools import (
 )
 
 CPU_MODEL = {"layers": 4, "dim": 256, "heads": 4, "kv-heads": 2, "ffn": 768, "vocab": 256}
+# The presets 135m, for --quick, and 1b.
 GPU_MODEL = {"layers": 30, "dim": 576, "heads": 9, "kv-heads": 3, "ffn": 1536, "vocab": 49152}
+LARGE_MODEL = {"layers": 16, "dim": 2048, "heads": 32, "kv-heads": 8, "ffn": 8192, "vocab": 128256}
 BUILD = os.environ.get("CONTEXT_BUILD", "build")
 DOC_TOKEN = 10
 K = 1024
@@ -35,6 +39,12 @@ K = 1024
 
 def without_torch() -> Figures:
     raise Unavailable("--no-torch")
+
+
+def make(backend: str, *programs: str) -> None:
+    build = f"{BUILD}/{backend}"
+    argv = ["make", "-s", "-C", ROOT, f"-j{os.cpu_count()}", f"BACKEND={backend}", f"BUILD={build}"]
+    output_of([*argv, *(f"{build}/{program}" for program in programs)])
 
 
 def flags_of(model: dict[str, int]) -> str:
@@ -46,7 +56,7 @@ class Bench:
         self.args, self.scratch = args, scratch
         self.gpu = args.backend == "cuda"
         self.build = ROOT / BUILD / args.backend
-        self.model = GPU_MODEL if self.gpu else CPU_MODEL
+        self.model = CPU_MODEL if not self.gpu else GPU_MODEL if args.quick else LARGE_MODEL
         self.shrink = 4 if args.quick and not self.gpu else 1
         self.peak = 0.0  # FLOP/s of one core, or of the GPU
 
@@ -79,12 +89,16 @@ class Bench:
             argv = [*MPIRUN, ranks] if ranks > 1 else []
             argv += [self.build / "train", "--data", self.text, "--seq-len", tokens]
             argv += ["--steps", 1 + self.steps(tokens), "--threads", threads, "--trace", trace]
-            output_of([*argv, "--out", f"{out}/run", *f"{flags_of(self.model)} {flags}".split()])
-            log = Path(out, "run/log.jsonl").read_text().splitlines()[1:]
+            console = output_of([*argv, *f"{flags_of(self.model)} {flags}".split()])
             spans = [e for e in json.loads(trace.read_text())["traceEvents"] if e["ph"] == "X"]
+
+        def median(pattern: str) -> float:
+            return statistics.median(map(float, re.findall(pattern, console)[1:] or [0]))
+
         waited = sum(e["dur"] for e in spans if e["name"] == "wait") / ranks
         return {
-            "tokens_per_s": statistics.median(json.loads(line)["tokens_per_s"] for line in log),
+            "tokens_per_s": median(r"(\d+) tokens/s"),
+            "of_peak": median(r"([\d.]+)% of peak"),
             "waiting": waited / max(e["ts"] + e["dur"] for e in spans),
         }
 
@@ -108,34 +122,65 @@ class Bench:
         text = f"{flops / 1e12:.0f} TFLOP/s" if self.gpu else f"{flops / 1e9:.1f} GFLOP/s"
         return f"{text} ({flops / self.peak:.0%})"
 
-    def attention_case(self, tokens: int, head_dim: int) -> None:
+    def shape(self, tokens: int, head_dim: int) -> dict[str, int]:
         heads = 2048 // head_dim if self.gpu else 2
-        shape = {"tokens": tokens, "heads": heads, "kv_heads": heads, "head_dim": head_dim}
+        return {"tokens": tokens, "heads": heads, "kv_heads": heads, "head_dim": head_dim}
 
-        sides = {"ours": self.kernels("attention", *shape.values(), 1)}
-        for kernel in ["flash", "cuDNN"] if self.gpu else ["flash"]:
-            request = {"task": "attention", "threads": 1, "kernel": kernel.lower(), **shape}
-            sides[f"PyTorch {kernel}"] = self.torch(**request)
-        if self.gpu and tokens >= 64 * K:
-            sides["ring"] = self.kernels("attention", *shape.values(), 8)
+    def time_attention(
+        self,
+        shape: dict[str, int],
+        sides: dict[str, AbstractContextManager[Side]],
+        pairs: list[tuple[str, str]],
+    ) -> None:
+        """Prints each pair of sides, or the first alone where the second cannot run."""
+        tokens = shape["tokens"]
         # These turns are short, so there are more of them.
         rounds = self.args.rounds * (8 if tokens <= 4 * K else 5 if self.gpu else 3)
         with ExitStack() as stack:
             found = in_turns(rounds, {name: stack.enter_context(s) for name, s in sides.items()})
 
-        forward = 4 * heads * head_dim * tokens * (tokens + 1) / 2
-        case = f"head size {head_dim}, {tokens // K}k"
+        forward = 4 * shape["heads"] * shape["head_dim"] * tokens * (tokens + 1) / 2
         passes = [("both", "forward + backward", 3.5 * forward)]
         for key, name, flop in [("forward", "forward", forward)] * self.gpu + passes:
             rates = {side: [flop / seconds for seconds in found[side][key]] for side in found}
-            ours, measure = rates.pop("ours"), f"Attention {name}, {case}"
-            for side, other in rates.items():
-                if side == "ring":
-                    compare(f"{measure}, 8 zigzag shards against 1", other, ours, self.rate)
-                else:
-                    compare(f"{measure}, against {side}", ours, other, self.rate)
-            if not rates:
-                row(measure, self.rate(statistics.median(ours)))
+            measure = f"Attention {name}, head size {shape['head_dim']}, {tokens // K}k"
+            for ours, other in pairs:
+                label = f"{measure}, {ours}" if self.gpu else measure
+                if ours in rates and other in rates:
+                    compare(f"{label}, against {other}", rates[ours], rates[other], self.rate)
+                elif ours in rates:
+                    row(label, self.rate(statistics.median(rates[ours])))
+
+    def attention_case(self, tokens: int, head_dim: int) -> None:
+        shape = self.shape(tokens, head_dim)
+        sides = {
+            f"PyTorch {name}": self.torch(task="attention", threads=1, kernel=name.lower(), **shape)
+            for name in (["flash", "cuDNN"] if self.gpu else ["flash"])
+        }
+        pairs = [(kernels, other) for kernels in self.args.kernels for other in sides]
+        for kernels in self.args.kernels:
+            sides[kernels] = self.kernels("attention", *shape.values(), 1, kernels)
+            if self.gpu and (tokens >= 64 * K or self.args.quick):
+                ring = f"{kernels} in 8 zigzag shards"
+                sides[ring] = self.kernels("attention", *shape.values(), 8, kernels)
+                pairs.append((ring, kernels))
+        self.time_attention(shape, sides, pairs)
+
+    def tune(self) -> None:
+        """Every row of the Hopper kernels' TUNINGS, against the first."""
+        source = (ROOT / "attention/kernels/hopper/launch.cu").read_text()
+        table = re.findall(r"^    \{(\{.*\}), (\{.*\})\},$", source, re.MULTILINE)
+        programs = [f"tuning/{n}/bench_kernels" for n in range(len(table))]
+        make(self.args.backend, *programs)
+        for head_dim, tunings in zip((64, 128), zip(*table, strict=True), strict=True):
+            for tokens in [16 * K] if self.args.quick else [16 * K, 64 * K]:
+                shape = self.shape(tokens, head_dim)
+                request = ["attention", *shape.values(), 1, "hopper"]
+                sides = {
+                    tuning: worker([self.build / program, *request], Unavailable)
+                    for tuning, program in zip(tunings, programs, strict=True)
+                }
+                self.time_attention(shape, sides, [(t, tunings[0]) for t in tunings[1:]])
 
     def attention(self) -> None:
         lengths = [16 * K, 64 * K, 128 * K] if self.gpu else [4 * K, 16 * K]
@@ -153,13 +198,23 @@ class Bench:
                 rates = [step()["tokens_per_s"] for _ in range(self.steps(tokens))]
             return {"tokens_per_s": statistics.median(rates)}
 
-        ours = {"1 rank": lambda: self.train(tokens, threads=cores)}
-        if not self.gpu and cores > 1:
+        ours: dict[str, Side] = {"1 rank": lambda: self.train(tokens, threads=cores)}
+        if self.gpu:
+            ours = {k: partial(self.train, tokens, flags=f"--kernels {k}") for k in self.args.kernels}
+        elif cores > 1:
             ours[f"{cores} ranks"] = lambda: self.train(tokens, ranks=cores)
         theirs = {"eager PyTorch": lambda: torch(False)}
         if not self.args.quick:
             theirs["torch.compile"] = lambda: torch(True)
-        found = self.in_turns(**ours, **theirs)
+        bitwise = {
+            f"{k} with --bitwise 8": partial(self.train, tokens, flags=f"--kernels {k} --bitwise 8")
+            for k in (ours if self.gpu else [])
+        }
+        found = self.in_turns(**ours, **theirs, **bitwise)
+        for name, usual in zip(bitwise, ours, strict=False):
+            measure, peak = f"Step at {tokens // K}k", statistics.median(found[usual]["of_peak"])
+            row(f"{measure}, {usual}, share of the peak", f"{peak:.1f}%" if peak else "unknown")
+            self.compare_steps(f"{measure}, {name}, against without", found[name], found[usual])
         for other in [name for name in theirs if name in found]:
             for name in ours:
                 measure = f"Step at {tokens // K}k, {name}, against {other}"
@@ -211,10 +266,13 @@ class Bench:
 
 
 def main() -> None:
-    sections = ["attention", "step", "scaling", "layouts"]
+    sections = ["attention", "step", "scaling", "layouts", "tune"]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--backend", choices=["cpu", "cuda"], help="default: cuda, given a GPU")
+    parser.add_argument(
+        "--kernels", choices=["portable", "hopper"], help="on a GPU; default: all that it can run"
+    )
     parser.add_argument("--cores", type=int, default=2, help="for whole steps (default 2)")
     parser.add_argument("--rounds", type=int, help="default 3; attention takes a multiple")
     parser.add_argument("--quick", action="store_true", help="one round of the shorter cases")
@@ -225,13 +283,15 @@ def main() -> None:
     if args.cores < 1 or args.rounds is not None and args.rounds < 1:
         parser.error("--cores and --rounds are 1 or more")
     args.rounds = args.rounds or (1 if args.quick else 3)
-    if not args.backend:
-        gpus = subprocess.run("nvidia-smi -L", shell=True, capture_output=True, text=True).stdout
-        args.backend = "cuda" if "GPU" in gpus else "cpu"
+    query = "nvidia-smi --query-gpu=compute_cap --format=csv,noheader"
+    capability = re.match(r"\d+\.\d", subprocess.getoutput(query))
+    args.backend = args.backend or ("cuda" if capability else "cpu")
+    hopper = args.backend == "cuda" and capability is not None and capability[0] == "9.0"
+    if not hopper and (args.kernels == "hopper" or "tune" in args.sections):
+        parser.error("the Hopper kernels need the cuda back end and an H100 or H200")
+    args.kernels = [args.kernels] if args.kernels else ["portable", "hopper"][: 1 + hopper]
 
-    build = f"{BUILD}/{args.backend}"
-    make = ["make", "-s", "-C", ROOT, f"-j{os.cpu_count()}", f"BACKEND={args.backend}"]
-    output_of([*make, f"BUILD={build}", f"{build}/train", f"{build}/benchmarks/bench_kernels"])
+    make(args.backend, "train", "benchmarks/bench_kernels")
     if args.backend == "cpu":  # both sides get the same cores
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: max(2, args.cores)])
     with tempfile.TemporaryDirectory() as scratch:

@@ -69,7 +69,8 @@ def step(r: dict[str, Any]) -> Work:
         use_cache=False,
         attn_implementation="sdpa",
     )
-    model = LlamaForCausalLM(config).to(device)
+    with torch.device(device):
+        model = LlamaForCausalLM(config)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95), fused=True)
     call = torch.compile(model) if r["compile"] else model
     tokens = torch.randint(256, (1, r["tokens"]), device=device)

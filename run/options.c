@@ -37,6 +37,7 @@ const Flag FLAGS[] = {
     {"dp", "N", F_INT, AT(split.dp), 1, MAX_RANKS, FREE, "1", "data-parallel groups; the CP degree is ranks / N"},
     {"bitwise", "S", F_INT, AT(split.bitwise), 1, MAX_RANKS, NOTED, "(off)", "the same bits at every CP degree that divides S"},
     {"recompute", "", F_SWITCH, AT(recompute), 0, 0, FREE, "(off)", "trade time for activation memory"},
+    {"kernels", "auto|portable|hopper", F_CHOICE, AT(kernels), 0, 0, NOTED, "auto", "the attention kernels on a GPU; auto means portable"},
     {"threads", "N", F_INT, AT(threads), 1, 1024, FREE, "(a fair share of the cores)", "CPU threads per rank"},
     {"plan", "N", F_INT, AT(plan), 1, MAX_RANKS, UNRECORDED, "(off)", "describe this run on N ranks, and exit"},
     {"json", "", F_SWITCH, AT(json), 0, 0, UNRECORDED, "(off)", "print the plan as JSON"},
@@ -98,6 +99,8 @@ Options options_parse(int argc, char **argv) {
     flags_parse(&o, argc, argv);
     check_partners(&o);
 
+    // The CPU has one set of kernels, so there the flag is idle.
+    if (o.kernels == KERNELS_AUTO || sizeof(real) == 4) o.kernels = KERNELS_PORTABLE;
     Schedule *s = &o.schedule;
     if (!given(&o, "lr")) s->lr = PRESETS[o.preset].lr;
     if (!given(&o, "min-lr")) s->min_lr = s->lr / 10;

@@ -5,10 +5,11 @@
 #include "model/optimizer.h"
 
 enum { MAX_RANKS = 1 << 14 };
+enum { KERNELS_AUTO, KERNELS_PORTABLE, KERNELS_HOPPER };
 
 typedef struct {
     SplitRequest split;
-    int threads, plan, timeout;
+    int kernels, threads, plan, timeout;
     bool recompute, json, help, version;
 
     Paths data, val_data;

@@ -32,6 +32,9 @@ void run_start(Run *r) {
     if (o->trace && world.rank == 0) check_trace_path(o->trace);
 
     r->device = device_open(o->threads);
+    const char *error =
+        o->kernels == KERNELS_HOPPER ? flash_use_hopper(&r->device, o->config.head_dim) : NULL;
+    if (error) refuse("--kernels hopper: %s; use --kernels portable", error);
     plan_check(r);
     comm_open(o->timeout);
     r->memory.allocate = true;

@@ -19,6 +19,7 @@ typedef struct {
     char name[320];
     size_t free_bytes;
     int sharers;       // ranks that draw on free_bytes, this one included
+    int capability;    // a GPU's compute capability, as in 90
     double peak_flops; // 0 where unknown
 } Device;
 

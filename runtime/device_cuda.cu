@@ -75,6 +75,7 @@ Device device_open(int) {
     gemm_open();
 
     Device device = {};
+    device.capability = 10 * properties.major + properties.minor;
     device.sharers = count_sharers(gpu);
     if (ranks_any(device.sharers > 1)) let_ranks_share_gpus();
     size_t total;

@@ -29,8 +29,8 @@ static void make_scores_extreme(double *q, double *kv, int queries, int keys, He
 
 // ---- The block kernel ----
 
-// Patterns: causal, strictly causal, full, empty, window, documents, or random with empty
-// stretches.
+// Patterns: causal, strictly causal, full, empty, window, documents, a gap of whole tiles, or
+// random with empty stretches.
 static Span *make_spans(char pattern, int rows) {
     Span *spans = case_alloc(rows, sizeof *spans), at = {0, 0};
     for (int row = 0; row < rows; row++) {
@@ -40,6 +40,7 @@ static Span *make_spans(char pattern, int rows) {
         case 'f': at.hi = rows; break;
         case 'e': at.lo = at.hi = rows / 2; break;
         case 'w': at = (Span){MAX(0, row - 20), MIN(rows, row + 3)}; break;
+        case 'g': at = row < 30 ? (Span){0, 30} : (Span){rows - 20, rows}; break;
         case 'd': at = (Span){random_int(0, rows / 4 + 1) ? at.lo : row, row + 1}; break;
         default:
             at.hi += random_int(0, 39) ? random_int(0, 1) : random_int(0, 50);
@@ -61,11 +62,22 @@ static void check_forward(const float *out, const float *lse, const AttentionSol
                tolerance(want, 0));
 }
 
+// Puts `lead` rows of zeros before x[rows][count / rows].
+static double *after_zeros(const double *x, size_t count, int rows, int lead) {
+    double *all = case_alloc(count / rows * (lead + rows), sizeof *all);
+    memcpy(all + count / rows * lead, x, count * sizeof *x);
+    return all;
+}
+
 // One shard of queries meets a shard of keys for each letter of `patterns`, by the end of which
-// every query must have seen a key.
-static void flash_case(int rows, Heads h, const char *patterns, bool extreme) {
-    case_begin("flash: %d rows, heads %d/%d of %d, spans %s%s", rows, h.heads, h.kv_heads,
-               h.head_dim, patterns, extreme ? ", scores of +-1000" : "");
+// every query must have seen a key. Before those rows come `lead` that see nothing and are not
+// seen.
+static void late_case(int lead, int rows, Heads h, const char *patterns, bool extreme) {
+    h.head_dim = head_size(h.head_dim, h.head_dim);
+    case_begin("flash: rows %d to %d, heads %d/%d of %d, spans %s%s", lead, lead + rows, h.heads,
+               h.kv_heads, h.head_dim, patterns, extreme ? ", scores of +-1000" : "");
+#define UPLOAD(kind, x, count)                                                                     \
+    upload_##kind(after_zeros(x, count, rows, lead), (count) / rows * (lead + rows))
     int blocks = strlen(patterns), keys = blocks * rows;
     size_t lse_count = (size_t)rows * h.heads, q_count = lse_count * h.head_dim;
     size_t kv_count = (size_t)rows * h.kv_heads * 2 * h.head_dim;
@@ -74,11 +86,12 @@ static void flash_case(int rows, Heads h, const char *patterns, bool extreme) {
     if (extreme) make_scores_extreme(q, kv, rows, keys, h);
     bool *visible = case_alloc((size_t)rows * keys, sizeof *visible);
 
-    float *out = upload_floats(q, q_count), *lse = upload_floats(q, lse_count);
-    device_zero(out, q_count * sizeof *out);
-    device_fill(lse, -INFINITY, lse_count);
+    size_t lse_lead = (size_t)lead * h.heads, q_lead = lse_lead * h.head_dim;
+    float *out = UPLOAD(floats, q, q_count), *lse = UPLOAD(floats, q, lse_count);
+    device_zero(out + q_lead, q_count * sizeof *out);
+    device_fill(lse, -INFINITY, lse_lead + lse_count);
     Block *block = case_alloc(blocks, sizeof *block);
-    void *workspace = device_poison(flash_workspace_bytes(h.head_dim));
+    void *workspace = device_poison(flash_workspace_bytes(h));
     AttentionSolution want;
     int b = 0;
     do {
@@ -86,30 +99,50 @@ static void flash_case(int rows, Heads h, const char *patterns, bool extreme) {
         for (size_t row = 0; row < (size_t)rows; row++)
             for (int key = spans[row].lo; key < spans[row].hi; key++)
                 visible[row * keys + b * rows + key] = true;
-        block[b] = (Block){rows,
+        Span *moved = case_alloc(lead + rows, sizeof *moved);
+        for (int row = 0; row < rows; row++)
+            moved[lead + row] = (Span){lead + spans[row].lo, lead + spans[row].hi};
+        block[b] = (Block){lead + rows,
                            h,
-                           upload_reals(q, q_count),
-                           upload_reals(kv + b * kv_count, kv_count),
-                           device_copy(spans, rows * sizeof *spans),
+                           UPLOAD(reals, q, q_count),
+                           UPLOAD(reals, kv + b * kv_count, kv_count),
+                           device_copy(moved, (lead + rows) * sizeof *moved),
                            workspace};
         flash_forward(out, lse, block[b]);
         want = reference_attention(
             (AttentionProblem){rows, keys, h, q, kv, b + 1 == blocks ? dout : NULL, visible});
-        check_forward(out, lse, &want, lse_count, h.head_dim);
+        check_forward(out + q_lead, lse + lse_lead, &want, lse_count, h.head_dim);
     } while (++b < blocks);
 
     // Backward starts from the exact lse, so that it passes or fails by itself.
-    float *dq = upload_floats(dq_before, q_count), *delta = upload_floats(want.delta, lse_count);
-    lse = upload_floats(want.lse, lse_count);
+    float *dq = UPLOAD(floats, dq_before, q_count), *delta = UPLOAD(floats, want.delta, lse_count);
+    lse = UPLOAD(floats, want.lse, lse_count);
     for (b = 0; b < blocks; b++) {
-        float *dkv = device_poison(2 * q_count * sizeof *dkv);
-        flash_backward(dq, dkv, upload_reals(dout, q_count), lse, delta, block[b]);
-        check_sums("dkv", download_floats(dkv, 2 * q_count), want.dkv + b * 2 * q_count,
-                   2 * q_count, tolerance(&want, 0));
+        float *dkv = device_poison(2 * (q_lead + q_count) * sizeof *dkv);
+        flash_backward(dq, dkv, UPLOAD(reals, dout, q_count), lse, delta, block[b]);
+        check_sums("dkv", download_floats(dkv + 2 * q_lead, 2 * q_count),
+                   want.dkv + b * 2 * q_count, 2 * q_count, tolerance(&want, 0));
     }
     for (size_t i = 0; i < q_count; i++) sum_add(&want.dq[i], dq_before[i]);
-    check_sums("dq", download_floats(dq, q_count), want.dq, q_count, tolerance(&want, 0));
+    check_sums("dq", download_floats(dq + q_lead, q_count), want.dq, q_count, tolerance(&want, 0));
     case_end();
+}
+
+static void flash_case(int rows, Heads h, const char *patterns, bool extreme) {
+    late_case(0, rows, h, patterns, extreme);
+}
+
+// Long enough that every buffer of a pipeline is used again, and that several blocks add to a dQ.
+static void test_pipes(void) {
+    flash_case(650, (Heads){1, 1, 64}, "f", false);
+    flash_case(530, (Heads){1, 1, 128}, "c", false);
+    flash_case(420, (Heads){2, 1, 64}, "gc", false);
+}
+
+// On a GPU, sums start again every 16k rows, and that many rows make heads run in several groups.
+static void test_stretches(void) {
+    late_case((16 << 10) - 150, 290, (Heads){1, 1, 64}, "rc", false);
+    late_case((16 << 10) - 60, 100, (Heads){3, 1, 128}, "f", false);
 }
 
 static void test_flash(void) {
@@ -379,7 +412,7 @@ static void test_head_counts(void) {
 static void test_error_growth(void) {
     if (!IS_BF16) return;
     SplitRequest request = plain_request(256);
-    Heads h = {2, 1, 32};
+    Heads h = {2, 1, head_size(32, 32)};
     for (LayoutKind layout = LAYOUT_ZIGZAG; layout <= LAYOUT_STRIPED; layout += 2) {
         request.layout = layout;
         case_begin("error beside one rank's: %s", request_flags(&request, h));
@@ -405,7 +438,8 @@ static void test_random(void) {
 
 int main(int argc, char **argv) {
     const TestGroup groups[] = {
-        {"flash", test_flash, false},         {"ulysses", test_ulysses, false},
+        {"flash", test_flash, false},         {"pipes", test_pipes, false},
+        {"stretches", test_stretches, false}, {"ulysses", test_ulysses, false},
         {"layouts", test_layouts, false},     {"edges", test_document_edges, false},
         {"grids", test_grids, false},         {"heads", test_head_counts, false},
         {"growth", test_error_growth, false}, {"random", test_random, false},

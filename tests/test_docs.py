@@ -75,7 +75,7 @@ def test_what_a_page_names_exists(path):
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
         if function := re.fullmatch(r"`(\w+)`", label):
-            definition = rf"^\w.*[ *]{function[1]}\("
+            definition = rf"^(    DEVICE )?\w.*[ *]{function[1]}\("
             assert re.search(definition, target.read_text(), re.MULTILINE), label
     for name in re.findall(r"(?<![\w/.])(?:scripts|benchmarks|tests|runtime|attention|checkpoint|model)/[\w/.-]*\w", text):
         assert (ROOT / name).exists(), name

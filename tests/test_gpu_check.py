@@ -19,7 +19,7 @@ for step in 1 2; do echo '{"loss": '$loss', "grad_norm": '$norm'}'; done >"$2/lo
 """
 PROGRAMS = {
     "bin/nvidia-smi": 'case $1 in -L) echo "GPU 0: Toy"; echo "GPU 1: Toy";; '
-    "*compute_cap) echo 8.9;; *) echo Toy, 24 GiB, 580;; esac",
+    "*compute_cap) echo ${CAPABILITY:-9.0};; *) echo Toy, 24 GiB, 580;; esac",
     "bin/nvcc": "echo release 13.0",
     "bin/make": 'echo make got "$GPU_ARCHS"',
     "bin/mpirun": '[ "$1" = --version ] && exit; shift 5; export RANKS=$1; shift; exec "$@"',
@@ -48,12 +48,14 @@ def gpu_check(tree, arguments="", status=0, programs=None, **env):
 def test_one_report_holds_the_host_and_every_stage(tmp_path):
     report, verdicts = gpu_check(tmp_path)
     stages = ["build", "kernels", "sanitizer", "ranks", "scaling", "bench"]
+    stages += [f"hopper_{stage}" for stage in ("kernels", "ranks", "bench", "sanitizer")]
     assert verdicts == dict.fromkeys(stages, "passed")
-    for fact in ("Toy, 24 GiB, 580", "release 13.0", "commit: ", "make got 89"):
+    for fact in ("Toy, 24 GiB, 580", "release 13.0", "commit: ", "make got 90"):
         assert fact in report
-    assert "bench got 89 python3 --quick --backend cuda" in report
+    assert "bench got 90 python3 --quick --backend cuda --kernels portable" in report
+    assert "--backend cuda --kernels hopper" in report and "test_attention hopper flash" in report
     assert "test_ops huge" in report and report.count("test_ops small -matmul") == 2
-    assert "--out" not in report.partition("==== scaling")[2]
+    assert "--out" not in report.partition("==== scaling")[2].partition("==== ")[0]
     assert re.search(r"2 +ulysses +180 +0\.90", report)
 
 
@@ -63,6 +65,19 @@ def test_it_goes_on_after_a_failure_and_a_hang(tmp_path):
     assert verdicts == {"build": "FAILED", "kernels": "TIMED OUT", "bench": "passed"}
     state = subprocess.getoutput(f"cat /proc/{int((tmp_path / 'hung.pid').read_text())}/stat")
     assert "(sleep) S" not in state
+
+
+@pytest.mark.parametrize(
+    "programs, failed",
+    [
+        ({"bin/make": '[ "$HOPPER" = 0 ]', "scripts/bench": '[ "$HOPPER" = 0 ]'}, "build"),
+        ({"build/cuda/tests/test_attention": f'[ "$1" != hopper ] || {FAILS}'}, "hopper_kernels"),
+    ],
+)
+def test_a_failure_of_the_hopper_kernels_costs_no_other_result(tmp_path, programs, failed):
+    _, verdicts = gpu_check(tmp_path, "build kernels bench hopper_kernels", 1, programs)
+    assert (verdicts[failed], verdicts["kernels"], verdicts["bench"]) == ("FAILED", *["passed"] * 2)
+    assert failed != "build" or "no Hopper kernels" in verdicts["hopper_kernels"]
 
 
 def test_a_failed_step_is_not_hidden_by_later_ones(tmp_path):
@@ -89,6 +104,8 @@ def test_ranks_must_follow_one_rank(tmp_path, run, oddity, status):
 def test_a_skipped_stage_says_why(tmp_path):
     _, verdicts = gpu_check(tmp_path, "scaling", CUDA_VISIBLE_DEVICES="1")
     assert verdicts == {"scaling": "skipped: there is one GPU"}
+    _, verdicts = gpu_check(tmp_path, "hopper_ranks", CAPABILITY="8.9")
+    assert verdicts == {"hopper_ranks": "skipped: this GPU is no Hopper"}
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,11 @@ def test_emulated_kernels(program, groups):
     passes(program, f"small {groups}", "emu")
 
 
+@pytest.mark.parametrize("backend", ["cpu", *CUDA_SOURCE])
+def test_gaps_in_the_spans_and_rows_past_16k(backend):
+    passes("test_attention", "pipes stretches", backend)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "emu"])
 def test_layouts(backend):
     passes("test_layout", "small", backend)

@@ -9,8 +9,13 @@
 
 bool flash_has_head_dim(int head_dim) { return head_dim > 0; }
 
-size_t flash_workspace_bytes(int head_dim) {
-    return omp_get_max_threads() * tiles_at(NULL, head_dim).bytes;
+const char *flash_use_hopper(const Device *device, int head_dim) {
+    (void)device, (void)head_dim;
+    return "they need a GPU";
+}
+
+size_t flash_workspace_bytes(Heads h) {
+    return omp_get_max_threads() * tiles_at(NULL, h.head_dim).bytes;
 }
 
 // ---- Scores ----

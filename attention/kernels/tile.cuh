@@ -1,20 +1,9 @@
-// What the attention kernels are made of: tiles of bf16 in shared memory, tiles of fp32 in a warp's
-// registers, and two products on the tensor cores. D is the head size.
+// What the portable kernels are made of: tiles of bf16 in shared memory, and two products on the
+// tensor cores.
 #pragma once
-#include "runtime/gpu.cuh"
+#include "attention/kernels/flash.cuh"
 
 constexpr int WARPS = 4, THREADS = WARPS * WARP; // in a block
-
-#define UNROLL _Pragma("unroll")
-#define DEVICE __device__ __forceinline__
-
-// One head's rows in global memory.
-template <typename T>
-struct HeadRows {
-    T *first;
-    int stride, count; // elements from row to row, and how many rows there are
-    DEVICE T *row(unsigned i) const { return first + (size_t)i * (unsigned)stride; }
-};
 
 // [ROWS][D] in shared memory.
 template <int ROWS, int D>
@@ -43,35 +32,6 @@ struct SharedTile {
     }
 };
 
-// [ROWS][COLS] in a warp's registers, as mma leaves it: pieces of 16 x 8, in each of which a thread
-// has two neighbouring columns of two rows. So four neighbouring lanes share a row.
-template <int ROWS, int COLS>
-struct WarpTile {
-    static constexpr int MY_ROWS = ROWS / 8, MY_COLS = COLS / 4;
-    float piece[ROWS / 16][COLS / 8][4];
-
-    // This thread's r-th row and c-th column, and where they are in the tile.
-    DEVICE float &at(int r, int c) { return piece[r / 2][c / 2][r % 2 * 2 + c % 2]; }
-    static DEVICE int row(int r) { return 8 * r + lane_index() / 4; }
-    static DEVICE int col(int c) { return c / 2 * 8 + lane_index() % 4 * 2 + c % 2; }
-
-    // Calls f(element, r, c) for each of this thread's elements.
-    template <typename F>
-    DEVICE void each(F f) {
-        UNROLL for (int r = 0; r < MY_ROWS; r++) {
-            UNROLL for (int c = 0; c < MY_COLS; c++) f(at(r, c), r, c);
-        }
-    }
-
-    // to = keep * to + scale * (this thread's r-th row)
-    DEVICE void merge_row(float *to, int r, float keep, float scale) {
-        UNROLL for (int c = 0; c < MY_COLS; c += 2) {
-            float2 &x = *(float2 *)(to + col(c));
-            x = make_float2(keep * x.x + scale * at(r, c), keep * x.y + scale * at(r, c + 1));
-        }
-    }
-};
-
 // Returns a[first_row ..][D] b[N][D]^T, for M rows: scores, or their gradients.
 template <int M, int A_ROWS, int N, int D>
 DEVICE WarpTile<M, N> dot_rows(const SharedTile<A_ROWS, D> &a, int first_row,
@@ -94,20 +54,14 @@ DEVICE WarpTile<M, N> dot_rows(const SharedTile<A_ROWS, D> &a, int first_row,
     return c;
 }
 
-// sum[M][D] += weights[M][N] b[N][D]. Two neighbouring pieces of a result, rounded to bf16, are
-// laid out just as mma wants its left operand, so the weights never leave the registers.
+// sum[M][D] += weights[M][N] b[N][D]
 template <int M, int N, int D>
 DEVICE void add_weighted_rows(WarpTile<M, D> &sum, const WarpTile<M, N> &weights,
                               const SharedTile<N, D> &b) {
     unsigned l = lane_index();
     UNROLL for (int k = 0; k < N; k += 16) {
         uint32_t left[M / 16][4], right[4];
-        UNROLL for (int m = 0; m < M / 16; m++) {
-            UNROLL for (int i = 0; i < 4; i++) {
-                const float *pair = &weights.piece[m][k / 8 + i / 2][i % 2 * 2];
-                left[m][i] = pack_bf16(pair[0], pair[1]);
-            }
-        }
+        UNROLL for (int m = 0; m < M / 16; m++) weights.round(left[m], 16 * m, k);
         UNROLL for (int n = 0; n < D; n += 16) {
             ldmatrix_trans(right, b.at(k, n, l % 16, l / 16 * 8));
             UNROLL for (int m = 0; m < M / 16; m++) {

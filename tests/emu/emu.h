@@ -2,7 +2,7 @@
 // What can befall a correct program (no device, no memory, EMU_FAIL) returns an error code.
 // What only a wrong program does is a fault, which ends the process.
 #pragma once
-#include <ptx.cuh>
+#include <ptx_hopper.cuh>
 
 #include <mutex>
 
@@ -56,7 +56,8 @@ void advance_if_idle(); // for another thread to call now and then
 
 // ---- kernel.cpp ----
 
-constexpr int WARP = 32;
+constexpr int WARP = 32, RESIDENT = 4; // the most blocks that run at once
+extern int resident;                   // which of those is running
 using WarpOp = void (*)(void *const operands[WARP], Site site);
 // Returns when all lanes have come to this site and `op` has run, once, on their operands.
 void meet(WarpOp op, void *operands, Site site);
@@ -71,6 +72,14 @@ void shared_end_round(); // each lane of one warp has run to its next meeting
 void check_shared_range(const void *address, int bytes, Site site);
 // One pass through the 32 banks, which serves 128 / bytes lanes. A lane with NULL sits it out.
 void count_bank_conflicts(const void *const *addresses, int bytes, Site site);
+
+// ---- tma.cpp and wgmma.cpp ----
+
+void tma_begin_block(size_t bytes);
+void tma_end_block();
+bool tma_land_one(); // of this block's loads, if it has any in flight
+const char *read_as_proxy(uint32_t address, Site site); // 16 bytes, as wgmma and the TMA see them
+void wgmma_end_block();
 
 // ---- tensor_core.cpp ----
 

@@ -1,5 +1,6 @@
-// Kernels, with a fibre for each thread of a block. Blocks run one by one in a random order.
-// Between two barriers the warps do too, so each gets as far from the others as it legally can.
+// Kernels, with a fibre for each thread. Blocks start in a random order. Each warp runs as far from
+// the others as it legally can: to a barrier, or until it waits for something. Up to four blocks
+// are resident, and once one waits, the others may overtake it.
 #include <dlfcn.h>
 #include <stdio.h>
 
@@ -16,18 +17,33 @@ namespace emu {
 
 constexpr int MAX_THREADS = 1024;
 constexpr size_t STACK_BYTES = 256 << 10;
-constexpr size_t PLAIN_SHARED = 48 << 10, MAX_SHARED = 99 << 10; // the least of any GPU we support
+constexpr size_t PLAIN_SHARED = 48 << 10;
 
 struct Thread {
     Fibre fibre;
     Thread *next; // to run in this round of its warp
     WarpOp op;    // where it waits; NULL at a barrier and at the kernel's end
     Site site;
+    uint64_t parked_at; // `changes`, when it found that it must wait; or 0
 };
 
+struct Block {
+    Thread threads[MAX_THREADS];
+    void *operands[MAX_THREADS];
+    int created; // fibres
+    bool live;
+    dim3 index;
+    std::vector<unsigned> warps;      // in the order in which they run
+    bool arrived[MAX_THREADS / WARP]; // at a barrier or the kernel's end
+    unsigned lazy_group;              // four warps that run only when no other can
+};
+
+int resident;
 static const Site KERNEL_END = {"the kernel's end", 0};
-static Thread threads[MAX_THREADS], *running;
-static void *operands_of[MAX_THREADS];
+static Block blocks[RESIDENT];
+static Thread *threads, *running; // of the resident block
+static uint64_t changes = 1;
+static bool any_parked; // in this round of a warp
 static Fibre scheduler;
 static const void *running_kernel;
 static const std::function<void()> *running_body;
@@ -54,8 +70,16 @@ void meet(WarpOp op, void *operands, Site site) {
     if (!self) fault("%s:%d: device code was called on the host", site.file, site.line);
     self->op = op;
     self->site = site;
-    operands_of[self - threads] = operands;
+    blocks[resident].operands[self - threads] = operands;
     switch_to(self->next, &self->fibre);
+}
+
+void note_change() { changes++; }
+
+void park(Site site) {
+    running->parked_at = changes;
+    any_parked = true;
+    meet(nullptr, nullptr, site);
 }
 
 static void thread_main() {
@@ -66,8 +90,7 @@ static void thread_main() {
 }
 
 static void create_threads(int count) {
-    static int created;
-    for (; created < count; created++) {
+    for (int &created = blocks[resident].created; created < count; created++) {
         size_t stagger = created % 64 * 1088; // or all the stacks would share a few cache sets
         fibre_create(&threads[created].fibre, map_guarded(STACK_BYTES), STACK_BYTES - stagger,
                      thread_main);
@@ -87,44 +110,114 @@ static void draw_order(std::vector<unsigned> &order, size_t count) {
     for (size_t i = count; i > 1; i--) std::swap(order[i - 1], order[draw(i)]);
 }
 
-// Runs a warp to a barrier or to the kernel's end. In a round, each lane runs to its next meeting.
-static void run_warp(int first) {
-    int lanes = min(WARP, (int)blockDim.x - first), flip = (int)draw(WARP);
+// Chains the lanes that can run, and returns the first: all of them, or those that are parked and
+// may find a change.
+static Thread *chain_lanes(int first, int lanes, bool all) {
     Thread *leader = nullptr;
-    for (int i = 0; i < WARP; i++) {
+    for (int i = 0, flip = (int)draw(WARP); i < WARP; i++) {
         if ((i ^ flip) >= lanes) continue;
-        threads[first + (i ^ flip)].next = leader;
-        leader = &threads[first + (i ^ flip)];
+        Thread &lane = threads[first + (i ^ flip)];
+        if (!all && !lane.parked_at) continue;
+        lane.parked_at = 0;
+        lane.next = leader;
+        leader = &lane;
     }
-    for (const Thread &lane0 = threads[first];;) {
+    return leader;
+}
+
+// Runs a warp as far as it can go, and tells whether it moved. In a round, each lane runs to its
+// next meeting.
+static bool run_warp(Block &block, int warp) {
+    int first = warp * WARP, lanes = min(WARP, (int)blockDim.x - first);
+    uint64_t parked_at = UINT64_MAX;
+    for (int lane = first; lane < first + lanes; lane++)
+        if (threads[lane].parked_at) parked_at = min(parked_at, threads[lane].parked_at);
+    if (block.arrived[warp] || parked_at == changes) return false;
+    bool all = parked_at == UINT64_MAX;
+    for (Thread *leader = chain_lanes(first, lanes, all);;) {
+        const Thread &lane0 = threads[first];
+        any_parked = false;
         switch_to(leader, &scheduler);
         shared_end_round();
+        if (any_parked) return true;
         for (int lane = 1; lane < lanes; lane++) require_same_place(first, first + lane);
-        if (!lane0.op) return;
+        if (!lane0.op) return block.arrived[warp] = true;
         if (lanes < WARP)
             fault("%s:%d: a warp op on %d lanes", lane0.site.file, lane0.site.line, lanes);
-        lane0.op(&operands_of[first], lane0.site);
+        lane0.op(&block.operands[first], lane0.site);
+        if (!all) leader = chain_lanes(first, lanes, all = true);
     }
 }
 
-static void run_block(size_t shared_bytes) {
-    static std::vector<unsigned> warps;
-    shared_begin_block(shared_bytes);
-    do {
-        draw_order(warps, (blockDim.x + WARP - 1) / WARP);
-        for (unsigned warp : warps) run_warp(warp * WARP);
-        for (unsigned warp : warps) require_same_place(0, warp * WARP);
-    } while (threads[0].site.file != KERNEL_END.file);
-    shared_end_block();
+static Block &enter(int place) {
+    resident = place;
+    threads = blocks[place].threads;
+    blockIdx = blocks[place].index;
+    return blocks[place];
 }
 
+static void release_warps(Block &block) {
+    draw_order(block.warps, (blockDim.x + WARP - 1) / WARP);
+    block.lazy_group = draw(block.warps.size() / 4 + 1);
+    memset(block.arrived, 0, sizeof block.arrived);
+}
+
+static void begin_block(int place, unsigned number, size_t shared_bytes) {
+    blocks[place].index =
+        dim3(number % gridDim.x, number / gridDim.x % gridDim.y, number / gridDim.x / gridDim.y);
+    Block &block = enter(place);
+    block.live = true;
+    create_threads(blockDim.x);
+    release_warps(block);
+    shared_begin_block(shared_bytes);
+    tma_begin_block(shared_bytes);
+}
+
+// Runs a block until it ends, or some warp waits. Returns false if it is stuck.
+static bool run_block(Block &block) {
+    for (;; release_warps(block)) {
+        bool moved = false, all_arrived = true;
+        for (bool lazy : {false, true})
+            for (unsigned warp : block.warps)
+                if ((warp / 4 == block.lazy_group) == lazy && !(lazy && moved && any_parked))
+                    moved |= run_warp(block, warp);
+        for (unsigned warp : block.warps) all_arrived &= block.arrived[warp];
+        if (!all_arrived) return moved || tma_land_one();
+        for (unsigned warp : block.warps) require_same_place(0, warp * WARP);
+        if (threads[0].site.file == KERNEL_END.file) break;
+    }
+    shared_end_block(), tma_end_block(), wgmma_end_block();
+    block.live = false;
+    return true;
+}
+
+[[noreturn]] static void report_deadlock() {
+    for (int place = 0; place < RESIDENT; place++)
+        for (threadIdx.x = 0; enter(place).live && threadIdx.x < blockDim.x; threadIdx.x++)
+            if (const Thread &t = threads[threadIdx.x]; t.parked_at)
+                fault("a deadlock: no thread can go on, and one waits at %s:%d", t.site.file,
+                      t.site.line);
+    fault("a deadlock");
+}
+
+// Places are tried in order of favour, which changes now and then. A free one takes the next block.
 static void run_grid(dim3 grid, size_t shared_bytes) {
-    std::vector<unsigned> blocks;
-    draw_order(blocks, (size_t)grid.x * grid.y * grid.z);
+    std::vector<unsigned> waiting, places;
+    draw_order(waiting, (size_t)grid.x * grid.y * grid.z);
+    draw_order(places, 1 + draw(RESIDENT));
     gridDim = grid;
-    for (unsigned block : blocks) {
-        blockIdx = dim3(block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y);
-        run_block(shared_bytes);
+    for (int live = 0; live || !waiting.empty();) {
+        if (live && draw(32) == 0) draw_order(places, places.size());
+        bool moved = false;
+        for (size_t i = 0; i < places.size() && !moved; i++) {
+            int place = live ? places[i] : 0;
+            if (!blocks[place].live && waiting.empty()) continue;
+            if (!blocks[place].live)
+                begin_block(place, waiting.back(), shared_bytes), waiting.pop_back(), live++;
+            moved = run_block(enter(place));
+            live -= !blocks[place].live;
+        }
+        if (!moved) report_deadlock();
     }
 }
 
@@ -141,7 +234,6 @@ void launch(cudaStream_t stream, const void *kernel, dim3 grid, int block_thread
               limit);
     if (shared_bytes > 4096) count_overlap(stream); // only attention takes that much
     enqueue(stream, [=, thread_body = std::move(thread_body)] {
-        create_threads(block_threads);
         blockDim = dim3(block_threads);
         running_kernel = kernel;
         running_body = &thread_body;
@@ -156,8 +248,9 @@ void __syncthreads(emu::Site site) { emu::meet(nullptr, nullptr, site); }
 
 cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute, int value) {
     CUDA_CALL;
-    if ((size_t)value > emu::MAX_SHARED)
-        emu::fault("a kernel asks for %d bytes of shared memory; some GPUs have 99 KiB", value);
+    int most = emu::architecture() == 90 ? 227 : 99; // else the least of any GPU that we support
+    if (value > most << 10)
+        emu::fault("a kernel asks for %d bytes of shared memory, past %d KiB", value, most);
     emu::shared_limits[kernel] = value;
     return cudaSuccess;
 }

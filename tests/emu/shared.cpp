@@ -10,12 +10,12 @@
 
 namespace emu {
 
-constexpr size_t WINDOW = 128 << 10; // the block's bytes lie at its end, next to the guard
+constexpr size_t WINDOW = 256 << 10; // the block's bytes lie at its end, next to the guard
 constexpr size_t MARGIN = 256;       // of poison before them
 constexpr int BANK_ROW = 128;        // bytes in the 32 banks
 
-static char *memory;
-static size_t memory_bytes;
+static char *windows[RESIDENT];
+static size_t memory_bytes; // the same for all blocks of a kernel
 
 // ---- Banks ----
 
@@ -75,31 +75,31 @@ struct Copy {
     const void *from; // NULL for zeros
     int bytes;
 };
-static std::vector<std::vector<Copy>> in_flight; // [thread]
+static std::vector<Copy> in_flight[RESIDENT][1024]; // for each thread
 
-void *block_memory() { return memory; }
+void *block_memory() { return windows[resident] + WINDOW - round_up(memory_bytes, BANK_ROW); }
 
 void shared_begin_block(size_t bytes) {
-    static char *window = map_guarded(WINDOW);
-    memory = window + WINDOW - round_up(bytes, BANK_ROW);
+    if (!windows[resident]) windows[resident] = map_guarded(WINDOW);
     memory_bytes = bytes;
+    char *memory = (char *)block_memory();
     poison(memory - MARGIN, MARGIN + round_up(bytes, BANK_ROW));
-    in_flight.resize(max(in_flight.size(), blockDim.x));
-    for (unsigned thread = 0; thread < blockDim.x; thread++) in_flight[thread].clear();
+    for (unsigned thread = 0; thread < blockDim.x; thread++) in_flight[resident][thread].clear();
 }
 
 void shared_end_block() {
+    char *memory = (char *)block_memory();
     if (!is_poison(memory - MARGIN, MARGIN) ||
         !is_poison(memory + memory_bytes, round_up(memory_bytes, BANK_ROW) - memory_bytes))
         fault("a write out of bounds, next to %zu bytes of shared memory", memory_bytes);
 }
 
 void check_shared_range(const void *address, int bytes, Site site) {
-    size_t at = (uintptr_t)address - (uintptr_t)memory;
+    size_t at = (uintptr_t)address - (uintptr_t)block_memory();
+    if (at & (bytes - 1)) fault("%s:%d: a misaligned shared address", site.file, site.line);
     if (at >= memory_bytes || at + bytes > memory_bytes)
         fault("%s:%d: out of bounds of shared memory: byte %td of %zu", site.file, site.line,
               (ptrdiff_t)at, memory_bytes);
-    if (at & (bytes - 1)) fault("%s:%d: a misaligned shared address", site.file, site.line);
 }
 
 // A real copy lands at any time until the wait. So the old bytes go at once, and the new ones
@@ -108,7 +108,7 @@ void copy_async(void *shared, const void *global, int bytes, bool inside, Site s
     check_shared_range(shared, bytes, site);
     if (inside) check_device_range(global, bytes, bytes, "the source of a cp.async");
     poison(shared, bytes);
-    in_flight[threadIdx.x].push_back({shared, inside ? global : nullptr, bytes});
+    in_flight[resident][threadIdx.x].push_back({shared, inside ? global : nullptr, bytes});
     if (banks.mode != IGNORE) note_copy(shared, bytes, site);
 }
 
@@ -116,7 +116,7 @@ void copy_async(void *shared, const void *global, int bytes, bool inside, Site s
 
 void cp_async_wait() {
     static const char zeros[16] = {};
-    for (const emu::Copy &copy : emu::in_flight[threadIdx.x])
+    for (const emu::Copy &copy : emu::in_flight[emu::resident][threadIdx.x])
         memcpy(copy.to, copy.from ? copy.from : zeros, copy.bytes);
-    emu::in_flight[threadIdx.x].clear();
+    emu::in_flight[emu::resident][threadIdx.x].clear();
 }

@@ -2,6 +2,7 @@
 // runs once for all. The layouts are the PTX manual's: lane l has g = l / 4 and t = l % 4, and h
 // picks the low or high half of a register.
 #include "emu.h"
+#include "maps.h"
 
 using namespace emu;
 
@@ -69,10 +70,9 @@ static void ldmatrix_warp(void *const operands[WARP], Site site) {
         }
         count_bank_conflicts(rows, 16, site);
         for (int l = 0; l < WARP; l++) {
-            int g = l / 4, t = l % 4;
-            uint32_t low = transposed ? matrix[2 * t][g] : matrix[g][2 * t];
-            uint32_t high = transposed ? matrix[2 * t + 1][g] : matrix[g][2 * t + 1];
-            lane_of<Load>(operands, l).m[j] = low | high << 16;
+            Place low = matrix_place(l, 0, 0, transposed), high = matrix_place(l, 0, 1, transposed);
+            lane_of<Load>(operands, l).m[j] =
+                matrix[low.row][low.column] | (uint32_t)matrix[high.row][high.column] << 16;
         }
     }
 }
@@ -85,6 +85,23 @@ void ldmatrix(uint32_t (&m)[4], const void *row, Site site) {
 void ldmatrix_trans(uint32_t (&m)[4], const void *row, Site site) {
     Load lane = {m, row};
     meet(ldmatrix_warp<true>, &lane, site);
+}
+
+static void stmatrix_warp(void *const operands[WARP], Site site) {
+    const void *rows[WARP];
+    for (int l = 0; l < WARP; l++)
+        check_shared_range(rows[l] = lane_of<Load>(operands, l).row, 16, site);
+    for (int j = 0; j < 4; j++) count_bank_conflicts(rows + 8 * j, 16, site);
+    for (int i = 0; i < 8 * WARP; i++) {
+        int l = i / 8, j = i / 2 % 4, h = i % 2;
+        Place to = matrix_place(l, j, h, false);
+        ((uint16_t *)rows[to.row])[to.column] = lane_of<Load>(operands, l).m[j] >> 16 * h;
+    }
+}
+
+void stmatrix(void *row, const uint32_t (&m)[4], Site site) {
+    Load lane = {(uint32_t *)m, row};
+    meet(stmatrix_warp, &lane, site);
 }
 
 struct Product {

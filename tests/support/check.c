@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "attention/flash.h"
 #include "runtime/comm.h"
 
 typedef struct {
@@ -210,23 +211,28 @@ static int group_named(const char *name, const TestGroup *groups, int count) {
         if (strcmp(name, groups[g].name) == 0) return g;
         snprintf(names + strlen(names), sizeof names - strlen(names), " %s", groups[g].name);
     }
-    refuse("'%s' is not small, seed=N, threads=N or one of the groups:%s", name, names);
+    refuse("'%s' is not small, hopper, seed=N, threads=N or one of the groups:%s", name, names);
 }
 
 void test_main(int argc, char **argv, const TestGroup *groups, int count) {
     ranks_start();
+    bool hopper = false;
     long first_seed = 0, threads = 0;
     uint64_t named = 0, left_out = 0;
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "small") == 0)
             test_small = true;
+        else if (strcmp(argv[i], "hopper") == 0)
+            hopper = true;
         else if (argv[i][0] == '-')
             left_out |= UINT64_C(1) << group_named(argv[i] + 1, groups, count);
         else if (!number_after(&first_seed, argv[i], "seed=") &&
                  !number_after(&threads, argv[i], "threads="))
             named |= UINT64_C(1) << group_named(argv[i], groups, count);
     }
-    device_open(threads);
+    Device device = device_open(threads);
+    const char *error = hopper ? flash_use_hopper(&device, 64) : NULL;
+    if (error) refuse("the Hopper kernels: %s", error);
     comm_open(600);
 
     for (int g = 0; g < count; g++) {

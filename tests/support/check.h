@@ -1,6 +1,6 @@
 // What the C tests share: their main, random inputs, copies to and from the device, and verdicts.
 //
-//     [mpirun -np N] test_NAME [small] [seed=N] [threads=N] [GROUP... | -GROUP...]
+//     [mpirun -np N] test_NAME [small] [hopper] [seed=N] [threads=N] [GROUP... | -GROUP...]
 //
 // -GROUP leaves one out. `small` keeps to shapes that suit the emulator and sanitizers. The last
 // line has a hash of all that rank 0 read from its device, so that two runs can be compared bit for

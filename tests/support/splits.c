@@ -8,7 +8,9 @@ SplitRequest plain_request(int seq_len) {
     return (SplitRequest){.seq_len = seq_len, .dp = 1, .doc_token = NO_DOCUMENTS};
 }
 
-int head_size(int any, int tensor_cores) { return flash_has_head_dim(2) ? any : tensor_cores; }
+int head_size(int any, int tensor_cores) {
+    return flash_has_head_dim(2) ? any : flash_has_head_dim(tensor_cores) ? tensor_cores : 64;
+}
 
 static int random_divisor(int n) {
     for (;;) {

@@ -12,7 +12,7 @@ SplitRequest plain_request(int seq_len);
 // Any request that is valid for `ranks` ranks, and head counts that go with it.
 SplitRequest random_request(Heads *h, int ranks, int longest);
 
-// A head size that the back end has: `any` if it takes all, else `tensor_cores`.
+// A head size that the back end has: `any` if it takes all, else `tensor_cores`, or 64.
 int head_size(int any, int tensor_cores);
 
 // As the flags of train. Valid until the next call.

@@ -13,6 +13,8 @@
 #define __host__
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
+#define __grid_constant__
+#define CUDART_VERSION 13000
 
 struct dim3 {
     unsigned x, y, z;
@@ -76,6 +78,8 @@ T __shfl_xor_sync(unsigned mask, T value, int flip, emu::Site site = emu::Site::
     return emu::shuffle(mask, value, (int)threadIdx.x ^ flip, site);
 }
 
+inline int atomicAdd(int *to, int x) { return (*to += x) - x; }
+inline float __ldg(const float *from) { return *from; }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
@@ -127,6 +131,11 @@ typedef struct CUevent_st *cudaEvent_t;
 cudaError_t cudaGetLastError();
 const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaRuntimeGetVersion(int *version);
+enum cudaDriverEntryPointQueryResult { cudaDriverEntryPointSuccess };
+constexpr unsigned cudaEnableDefault = 0;
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
+                                             unsigned long long flags,
+                                             cudaDriverEntryPointQueryResult *found);
 cudaError_t cudaGetDeviceCount(int *count);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device);

@@ -1,0 +1,243 @@
+// What the portable and the Hopper kernels share. In each, a block owns a tile of one head's rows
+// and streams the other side past it. D is the head size.
+#pragma once
+#include "runtime/gpu.cuh"
+
+extern "C" {
+#include "attention/flash.h"
+}
+
+#define UNROLL _Pragma("unroll")
+#define DEVICE __device__ __forceinline__
+
+// What a backward kernel reads beside the block, and where it writes.
+struct Gradients {
+    float *dq, *head_dkv;
+    const bf16 *dout;
+    const float *lse, *delta;
+};
+
+void hopper_forward(float *out, float *lse, Block b);
+void hopper_backward(Gradients g, Block b);
+
+// ---- Who does what ----
+
+// Tensor cores truncate as they add, so a sum over 1M keys would come out almost 1% low. Hence a
+// launch covers one stretch of the side that streams past, and adds its result in plain fp32.
+constexpr int STRETCH = 16 << 10;
+
+struct Launch {
+    Block b;
+    Span stretch;
+    float scale;  // of scores
+    int tiles;    // of each head
+    int together; // heads that run at once: as many as can keep their stretch in the L2 cache
+    size_t blocks() const { return (size_t)tiles * b.h.heads; }
+};
+
+// row_bytes is what streams past for each row of a query head.
+template <typename F>
+void for_each_stretch(Block b, int tile_rows, int row_bytes, F f) {
+    int together = MAX(1, (32 << 20) / row_bytes / MIN(b.rows, STRETCH));
+    for (int first = 0; first < b.rows; first += STRETCH)
+        f(Launch{b,
+                 {first, MIN(first + STRETCH, b.rows)},
+                 1 / sqrtf(b.h.head_dim),
+                 (int)ceil_div(b.rows, tile_rows),
+                 MIN(together, b.h.heads)});
+}
+
+inline int key_bytes(Heads h) { return MAX(1, 4 * h.head_dim * h.kv_heads / h.heads); }
+
+// One head's rows in global memory.
+template <typename T>
+struct HeadRows {
+    T *first;
+    int stride, count; // elements from row to row, and how many rows there are
+    DEVICE T *row(unsigned i) const { return first + (size_t)i * (unsigned)stride; }
+};
+
+// The n-th piece of a launch's work. Within a head, `order` counts up with n.
+struct Task {
+    const Block &b;
+    int head, kv_head, order;
+
+    DEVICE Task(const Launch &l, int n) : b(l.b) {
+        int first = n / l.tiles / l.together * l.together,
+            heads = min(l.together, b.h.heads - first);
+        n -= first * l.tiles;
+        head = first + n % heads, order = n / heads;
+        kv_head = head / (b.h.heads / b.h.kv_heads);
+    }
+
+    // This head's part of array[rows][heads][width].
+    template <typename T>
+    DEVICE HeadRows<T> of(T *array, int width) const {
+        return {array + head * width, b.h.heads * width, b.rows};
+    }
+};
+
+// ---- Tiles in registers ----
+
+// [ROWS][COLS] in a warp's registers, as mma and wgmma leave it: pieces of 16 x 8, in each of which
+// a thread has two neighbouring columns of two rows. So four neighbouring lanes share a row.
+template <int ROWS, int COLS>
+struct WarpTile {
+    static constexpr int MY_ROWS = ROWS / 8, MY_COLS = COLS / 4;
+    float piece[ROWS / 16][COLS / 8][4];
+
+    // This thread's r-th row and c-th column, and where they are in the tile.
+    DEVICE float &at(int r, int c) { return piece[r / 2][c / 2][r % 2 * 2 + c % 2]; }
+    static DEVICE int row(int r) { return 8 * r + lane_index() / 4; }
+    static DEVICE int col(int c) { return c / 2 * 8 + lane_index() % 4 * 2 + c % 2; }
+
+    // Calls f(element, r, c) for each of this thread's elements.
+    template <typename F>
+    DEVICE void each(F f) {
+        UNROLL for (int r = 0; r < MY_ROWS; r++) {
+            UNROLL for (int c = 0; c < MY_COLS; c++) f(at(r, c), r, c);
+        }
+    }
+
+    // The 16 x 16 from (row, col) on, in bf16. Two neighbouring pieces of a result are laid out
+    // just as a product wants its left operand, so weights never have to leave the registers.
+    DEVICE void round(uint32_t (&left)[4], int row, int col) const {
+        UNROLL for (int i = 0; i < 4; i++) {
+            const float *pair = &piece[row / 16][col / 8 + i / 2][i % 2 * 2];
+            left[i] = pack_bf16(pair[0], pair[1]);
+        }
+    }
+
+    // to = keep * to + scale * (this thread's r-th row)
+    DEVICE void merge_row(float *to, int r, float keep, float scale) {
+        UNROLL for (int c = 0; c < MY_COLS; c += 2) {
+            float2 &x = *(float2 *)(to + col(c));
+            x = make_float2(keep * x.x + scale * at(r, c), keep * x.y + scale * at(r, c + 1));
+        }
+    }
+
+    // to = scale * (this thread's r-th row)
+    DEVICE void store_row(float *to, int r, float scale) {
+        UNROLL for (int c = 0; c < MY_COLS; c += 2) {
+            *(float2 *)(to + col(c)) = make_float2(scale * at(r, c), scale * at(r, c + 1));
+        }
+    }
+};
+
+// ---- The mask ----
+
+// The keys of a stretch that a query sees. Rows past the end repeat the last.
+DEVICE Span keys_of(const Launch &l, int query) {
+    Span span = l.b.spans[min(query, l.b.rows - 1)], s = l.stretch;
+    return {min(max(span.lo, s.lo), s.hi), min(max(span.hi, s.lo), s.hi)};
+}
+
+// The queries of a stretch that see a key. Spans never fall, so those are a span too: from the
+// first query whose span ends after the key, to the first whose span starts after it.
+DEVICE Span queries_of(const Launch &l, int key) {
+    const Span *spans = l.b.spans;
+    Span found = {l.stretch.lo, l.stretch.lo};
+    for (int jump = STRETCH, end = l.stretch.hi; jump > 0; jump /= 2) {
+        if (found.lo + jump <= end && spans[found.lo + jump - 1].hi <= key) found.lo += jump;
+        if (found.hi + jump <= end && spans[found.hi + jump - 1].lo <= key) found.hi += jump;
+    }
+    return found;
+}
+
+// For each of a block's rows, the span of the other side's rows that it meets.
+template <int ROWS>
+struct Mask {
+    Span spans[ROWS];
+
+    // Returns what any row meets.
+    template <typename SpanOfRow>
+    DEVICE Span load(SpanOfRow span_of) {
+        if (threadIdx.x < ROWS) spans[threadIdx.x] = span_of(threadIdx.x);
+        __syncthreads(); // every row's span is here
+        return {spans[0].lo, spans[ROWS - 1].hi};
+    }
+
+    // Sets what lies outside the spans to `value`, in a tile that starts at (row, col).
+    template <int M, int N>
+    DEVICE void apply(WarpTile<M, N> &tile, int row, int col, float value) const {
+        const Span *mine = spans + row;
+        if (mine[M - 1].lo <= col && col + N <= mine[0].hi) return; // only edges need it
+        tile.each([&](float &x, int r, int c) {
+            Span span = mine[tile.row(r)];
+            int my_first = col + tile.col(0), offset = c / 2 * 8 + c % 2;
+            if (offset < span.lo - my_first || offset >= span.hi - my_first) x = value;
+        });
+    }
+};
+
+// ---- The online softmax ----
+
+// For a warp's M queries. So far a row's output is sum / total, with weights 2^(score - top).
+template <int M>
+struct Softmax {
+    float top[M / 8], total[M / 8] = {}; // each of a row's four threads has a part of its total
+    float shrink[M / 8];                 // what the last tile did to the weights before it
+    bool raised;
+
+    DEVICE Softmax() { UNROLL for (int r = 0; r < M / 8; r++) top[r] = -INFINITY; }
+
+    // Raises top to cover the new scores, and turns them into weights.
+    template <int N>
+    DEVICE void soften(WarpTile<M, N> &s, float scale) {
+        float to_base_2 = scale * LOG2_E;
+        raised = false;
+        UNROLL for (int r = 0; r < M / 8; r++) {
+            float best = -INFINITY;
+            UNROLL for (int c = 0; c < N / 4; c++) best = fmaxf(best, s.at(r, c));
+            float new_top = fmaxf(top[r], warp_reduce(best, Max(), 4) * to_base_2);
+            float base = new_top == -INFINITY ? 0 : new_top; // the row may have seen no key yet
+            shrink[r] = fast_exp2(top[r] - base);
+            raised |= new_top > top[r];
+            top[r] = new_top;
+            total[r] *= shrink[r];
+            UNROLL for (int c = 0; c < N / 4; c++) {
+                total[r] += s.at(r, c) = fast_exp2(s.at(r, c) * to_base_2 - base);
+            }
+        }
+    }
+
+    // Shrinks the sum to match. Far into a long sequence, a tile seldom has a new top.
+    template <int D>
+    DEVICE void rescale(WarpTile<M, D> &sum) const {
+        if (__any_sync(ALL_LANES, raised)) sum.each([&](float &x, int r, int) { x *= shrink[r]; });
+    }
+
+    // Earlier keys join as one more, whose score is lse and whose value is the output so far.
+    template <int D>
+    DEVICE void merge(float *out, float *lse, const Task &task, int first,
+                      WarpTile<M, D> &sum) const {
+        UNROLL for (int r = 0; r < M / 8; r++) {
+            int row = first + sum.row(r);
+            float *row_lse = task.of(lse, 1).row(row), before = row < task.b.rows ? *row_lse : 0;
+            float added = warp_reduce(total[r], Sum(), 4);
+            __syncwarp(); // all four threads have read lse
+            if (row >= task.b.rows || added == 0) continue;
+            float new_top = fmaxf(top[r], before);
+            float old_weight = fast_exp2(before - new_top),
+                  new_weight = fast_exp2(top[r] - new_top);
+            float whole = old_weight + added * new_weight;
+            if (lane_index() % 4 == 0) *row_lse = new_top + log2f(whole);
+            sum.merge_row(task.of(out, D).row(row), r, old_weight / whole, new_weight / whole);
+        }
+    }
+};
+
+// The first stretch writes dK and dV for a warp's keys from `first` on, and later ones add to them.
+template <int M, int D>
+DEVICE void merge_dkv(float *head_dkv, const Launch &l, const Task &task, int first,
+                      WarpTile<M, D> &dk, WarpTile<M, D> &dv) {
+    UNROLL for (int r = 0; r < M / 8; r++) {
+        int row = first + dk.row(r);
+        if (row >= l.b.rows) continue;
+        float *to = task.of(head_dkv, 2 * D).row(row);
+        if (l.stretch.lo == 0)
+            dk.store_row(to, r, l.scale), dv.store_row(to + D, r, 1);
+        else
+            dk.merge_row(to, r, 1, l.scale), dv.merge_row(to + D, r, 1, 1);
+    }
+}
