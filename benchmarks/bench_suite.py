@@ -200,7 +200,9 @@ class Bench:
 
         ours: dict[str, Side] = {"1 rank": lambda: self.train(tokens, threads=cores)}
         if self.gpu:
-            ours = {k: partial(self.train, tokens, flags=f"--kernels {k}") for k in self.args.kernels}
+            ours = {
+                k: partial(self.train, tokens, flags=f"--kernels {k}") for k in self.args.kernels
+            }
         elif cores > 1:
             ours[f"{cores} ranks"] = lambda: self.train(tokens, ranks=cores)
         theirs = {"eager PyTorch": lambda: torch(False)}

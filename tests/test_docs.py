@@ -42,7 +42,9 @@ def test_commands_run_as_written(line, tmp_path):
 
 
 def test_the_answers_of_the_exercises():
-    exercises = re.findall(r"`(--plan [^`]*)`[^`]*`(\w+)`[^`]*?\*\*([\d.]+)\*\*", page("docs/exercises.md"))
+    exercises = re.findall(
+        r"`(--plan [^`]*)`[^`]*`(\w+)`[^`]*?\*\*([\d.]+)\*\*", page("docs/exercises.md")
+    )
     assert len(exercises) == page("docs/exercises.md").count("`--plan ") > 0
     for flags, field, answer in exercises:
         value = json.loads(train(f"{flags} --json").stdout)[field]
@@ -52,7 +54,9 @@ def test_the_answers_of_the_exercises():
 def test_the_readme_gives_the_size_of_the_program():
     def lines(*patterns):
         paths = {path for pattern in patterns for path in ROOT.glob(pattern)}
-        return sum(p.read_text().count("\n") for p in paths if p.suffix in (".c", ".h", ".cu", ".cuh"))
+        return sum(
+            p.read_text().count("\n") for p in paths if p.suffix in (".c", ".h", ".cu", ".cuh")
+        )
 
     core = lines("train.c", "model/*", "attention/*")
     folders = ("run", "checkpoint", "data", "model", "attention", "runtime")
@@ -77,7 +81,10 @@ def test_what_a_page_names_exists(path):
         if function := re.fullmatch(r"`(\w+)`", label):
             definition = rf"^(    DEVICE )?\w.*[ *]{function[1]}\("
             assert re.search(definition, target.read_text(), re.MULTILINE), label
-    for name in re.findall(r"(?<![\w/.])(?:scripts|benchmarks|tests|runtime|attention|checkpoint|model)/[\w/.-]*\w", text):
+    for name in re.findall(
+        r"(?<![\w/.])(?:scripts|benchmarks|tests|runtime|attention|checkpoint|model)/[\w/.-]*\w",
+        text,
+    ):
         assert (ROOT / name).exists(), name
 
 
