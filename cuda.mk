@@ -26,7 +26,7 @@ COMPILE_CU := $(NVCC_COMMON) $(GENCODE)
 # information, with a code from C7500 up, and does the same when it adds a wait that the code lacks.
 define COMPILE_HOPPER
 $(NVCC_COMMON) -gencode arch=compute_90a,code=sm_90a $(1) -MMD -MP -c $< -o $@ >$@.log 2>&1; \
-status=$$?; cat $@.log >&2; [ $$status = 0 ] && ! grep -qiE '\(C75|spill' $@.log || { rm -f $@; \
+status=$$?; cat $@.log >&2; [ $$status = 0 ] && ! grep -qiE '\(C75|spilled|[1-9][0-9]* bytes spill' $@.log || { rm -f $@; \
 echo "error: this nvcc does not compile the Hopper kernels well; make HOPPER=0 leaves them out" >&2; \
 exit 1; }
 endef

@@ -20,7 +20,7 @@ void attention_set_mask(Attention *a, const int *tokens) {
     const Split *split = a->ring.split;
     if (a->pairs && split->doc_token == NO_DOCUMENTS) return; // it is the same every time
     int *starts = host_alloc(split->layout.seq_len, sizeof *starts);
-    find_documents(starts, tokens, split->layout.seq_len, split->doc_token);
+    find_starts(starts, tokens, split->layout.seq_len, split->doc_token, split->reach);
     ring_set_mask(&a->ring, starts);
     a->pairs = 0;
     for (int query = 0; query < split->layout.seq_len; query++)
@@ -51,7 +51,7 @@ void attention_backward(Attention *a, real *dq, real *dkv, real *dout, const rea
 
 double attention_bytes_sent(const Attention *a) {
     const Split *s = a->ring.split;
-    int u = s->ulysses.size, passes = s->ring.size > 1 ? s->layout.shards - 1 : 0;
+    int u = s->ulysses.size, passes = s->ring.size > 1 ? s->layout.steps - 1 : 0;
     size_t all_to_all_row = (2 * q_bytes(a) + kv_bytes(a)) / u, ring_row = kv_bytes(a) / u;
     return (double)(u - 1) * s->rows * all_to_all_row +
            (double)passes * s->layout.shard_rows * ring_row;

@@ -1,6 +1,6 @@
 // Attention between one shard of queries and one shard of keys: the flash files of kernels/.
 // The kernels know nothing of ranks, layouts, causality or documents. They get one span of keys
-// for each query, and neither end of the spans ever falls from one row to the next.
+// for each query, with 0 <= lo <= hi <= rows, and neither end ever falls from one row to the next.
 //
 // Scores are q.k / sqrt(head_dim). lse is log2 of the sum of exp(score) over the keys seen so far.
 // A head's bits do not depend on the other heads, the thread count or timing.

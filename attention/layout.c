@@ -16,10 +16,10 @@ int layout_rows_before(const Layout *layout, int shard, int64_t position) {
     return lap * chunk + MAX(0, MIN(into_chunk, chunk));
 }
 
-void find_documents(int *starts, const int *tokens, int seq_len, int doc_token) {
+void find_starts(int *starts, const int *tokens, int seq_len, int doc_token, int reach) {
     for (int position = 0, start = 0; position < seq_len; position++) {
         if (tokens[position] == doc_token) start = position;
-        starts[position] = start;
+        starts[position] = reach ? MAX(start, position + 1 - reach) : start;
     }
 }
 

@@ -13,6 +13,7 @@ typedef struct {
     int chunk;
     bool snake;     // deal every other lap backwards
     int shard_rows; // the same for every shard, padding included
+    int steps; // of the ring: a shard's queries see keys in itself and steps - 1 shards before it
 } Layout;
 
 // The keys of one shard that a query may see: rows lo to hi - 1.
@@ -23,10 +24,11 @@ typedef struct {
 int64_t layout_position(const Layout *layout, int shard, int row);
 int layout_rows_before(const Layout *layout, int shard, int64_t position); // of that shard
 
-// starts[seq_len] = the position where each token's document starts. doc_token may be NO_DOCUMENTS.
+// starts[seq_len] = the first position that each one sees: the start of its document, or of the
+// `reach` of a sliding window, which counts the position itself. They may be NO_DOCUMENTS and 0.
 enum { NO_DOCUMENTS = -1 };
-void find_documents(int *starts, const int *tokens, int seq_len, int doc_token);
+void find_starts(int *starts, const int *tokens, int seq_len, int doc_token, int reach);
 
-// The whole mask: a query sees the keys from the start of its document up to itself.
+// The whole mask: a query sees the keys from its start up to itself.
 // A position of padding is a document of its own.
 Span layout_span(const Layout *layout, const int *starts, int64_t position, int key_shard);

@@ -55,9 +55,27 @@ static void pass(const Conveyor *keys, const Conveyor *sums, int step) {
     if (split->ring.size == 1) return;
     Exchange hops[2];
     int count = 0;
-    if (step + 1 < split->layout.shards) hops[count++] = hop(keys, step);
+    if (step + 1 < split->layout.steps) hops[count++] = hop(keys, step);
     if (sums && step > 0) hops[count++] = hop(sums, step - 1);
     if (count) comm_start(hops, count);
+}
+
+// Starts to take the finished sums to their keys' ranks, however many steps back those are.
+static void send_home(const Conveyor *sums, real *dkv) {
+    const Split *split = sums->ring->split;
+    const Layout *layout = &split->layout;
+    Group g = split->ring;
+    int n = split->held_shards, last = layout->steps - 1;
+    size_t size = sums->bytes / sizeof(float);
+    Exchange hops[n];
+    for (int j = 0; j < n; j++) {
+        int shard = split->first_shard + j, keys = ring_key_shard(layout, shard, last);
+        real *done = g.size > 1 ? sums->ring->kv_slots + j * size : dkv + keys * size;
+        device_narrow(done, held(sums, j, last), size);
+        hops[j] = (Exchange){done, group_rank(g, keys / n), dkv + j * size,
+                             group_rank(g, (shard + last) / n), size * sizeof *dkv};
+    }
+    if (g.size > 1) comm_start(hops, n);
 }
 
 // ---- Memory and the mask ----
@@ -65,7 +83,7 @@ static void pass(const Conveyor *keys, const Conveyor *sums, int step) {
 void ring_reserve(Ring *ring, const Split *split, Heads h, Memory *memory) {
     *ring = (Ring){.split = split, .h = h};
     Sizes size = shard_sizes(ring);
-    int n = split->held_shards, steps = split->layout.shards;
+    int n = split->held_shards, steps = split->layout.steps;
     TAKE(memory, ring->spans, steps * n, split->layout.shard_rows);
     TAKE(memory, ring->kv_slots, split->ring.size > 1 ? n + 1 : 0, size.kv);
     TAKE(memory, ring->out, n, size.q);
@@ -81,17 +99,17 @@ static Span *spans_at(const Ring *ring, int j, int step) {
 }
 
 // The only place where it matters which shard is which.
-void ring_set_mask(Ring *ring, const int *document_starts) {
+void ring_set_mask(Ring *ring, const int *starts) {
     const Split *split = ring->split;
     const Layout *layout = &split->layout;
     int rows = layout->shard_rows;
     Span *spans = host_alloc(rows, sizeof *spans);
-    for (int step = 0; step < layout->shards; step++)
+    for (int step = 0; step < layout->steps; step++)
         for (int j = 0; j < split->held_shards; j++) {
             int shard = split->first_shard + j, key_shard = ring_key_shard(layout, shard, step);
             for (int row = 0; row < rows; row++) {
                 int64_t position = layout_position(layout, shard, row);
-                spans[row] = layout_span(layout, document_starts, position, key_shard);
+                spans[row] = layout_span(layout, starts, position, key_shard);
             }
             device_upload(spans_at(ring, j, step), spans, rows * sizeof *spans);
         }
@@ -112,7 +130,7 @@ static Block block_at(const Conveyor *keys, const real *q, int j, int step) {
 // ---- The schedules ----
 
 void ring_forward(Ring *ring, real *out, float *lse, const real *q, const real *kv) {
-    int n = ring->split->held_shards, steps = ring->split->layout.shards;
+    int n = ring->split->held_shards, steps = ring->split->layout.steps;
     Sizes size = shard_sizes(ring);
     Conveyor keys = {ring, kv, ring->kv_slots, size.kv * sizeof(real)};
 
@@ -129,10 +147,10 @@ void ring_forward(Ring *ring, real *out, float *lse, const real *q, const real *
 }
 
 // dQ adds up in place. Every rank has a share of each shard's dK/dV, so that sum follows its keys
-// round the ring, one step behind, and one last pass brings it home.
+// round the ring, one step behind, and one last hop brings it home.
 void ring_backward(Ring *ring, real *dq, real *dkv, const real *dout, const float *lse,
                    const float *delta, const real *q, const real *kv) {
-    int n = ring->split->held_shards, steps = ring->split->layout.shards;
+    int n = ring->split->held_shards, steps = ring->split->layout.steps;
     Sizes size = shard_sizes(ring);
     Conveyor keys = {ring, kv, ring->kv_slots, size.kv * sizeof(real)};
     Conveyor sums = {ring, ring->dkv_sums, ring->dkv_sums, size.kv * sizeof(float)};
@@ -150,8 +168,7 @@ void ring_backward(Ring *ring, real *dq, real *dkv, const real *dout, const floa
                        ring->h);
         }
     }
-    pass(&keys, &sums, steps);
+    send_home(&sums, dkv);
     device_narrow(dq, ring->dq, n * size.q);
     comm_wait();
-    for (int j = 0; j < n; j++) device_narrow(dkv + j * size.kv, held(&sums, j, steps), size.kv);
 }

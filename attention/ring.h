@@ -9,18 +9,18 @@ typedef struct {
     const Split *split;
     Heads h;         // this rank's
     Span *spans;     // [steps][held_shards][shard_rows]
-    real *kv_slots;  // [held_shards + 1] shards of K/V passing through
+    real *kv_slots;  // [held_shards + 1] shards of K/V passing through; at the end, of dK/dV
     float *out;      // [rows][heads][head_dim] the online softmax's running output
     float *dq;       // [rows][heads][head_dim]
     float *head_dkv; // [shard_rows][heads][2][head_dim] one block's share
-    float *dkv_sums; // [held_shards + 1] shards of dK/dV on their way home
+    float *dkv_sums; // [held_shards + 1] shards of dK/dV, as they add up
     void *workspace; // the kernel's
 } Ring;
 
 void ring_reserve(Ring *ring, const Split *split, Heads h, Memory *memory);
-void ring_set_mask(Ring *ring, const int *document_starts);
+void ring_set_mask(Ring *ring, const int *starts);
 
-// The shard of keys that a shard of queries meets at a step. There are as many steps as shards.
+// The shard of keys that a shard of queries meets at a step.
 static inline int ring_key_shard(const Layout *layout, int query_shard, int step) {
     return (query_shard - step + layout->shards) % layout->shards;
 }

@@ -41,6 +41,11 @@ static Layout deal(const SplitRequest *request, int shards, int slices_per_shard
     int rows = MAX(layout_rows_before(&layout, 0, layout.seq_len),
                    layout_rows_before(&layout, shards - 1, layout.seq_len));
     layout.shard_rows = round_up(rows, ROW_MULTIPLE * slices_per_shard);
+    // In a snake, the positions just before a shard's lie on both sides of it, so no step is
+    // spared.
+    layout.steps = shards;
+    if (request->reach && !layout.snake)
+        layout.steps = MIN(shards, 1 + ceil_div(request->reach - 1, layout.chunk));
     return layout;
 }
 
@@ -69,6 +74,7 @@ Split split_make(const SplitRequest *request, int kv_heads, int ranks, int rank)
                .ring = axis(rank, ring, ulysses),
                .ulysses = axis(rank, ulysses, 1),
                .doc_token = request->doc_token,
+               .reach = request->reach,
                .bitwise = request->bitwise,
                .slices = shards * slices_per_shard / degree,
                .held_shards = shards / ring};

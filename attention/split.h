@@ -14,6 +14,7 @@ typedef struct {
     LayoutKind layout;
     int dp, ulysses_degree, chunk, bitwise;
     int doc_token; // or NO_DOCUMENTS
+    int reach;     // of the model's sliding window, or 0
 } SplitRequest;
 
 // Some ranks, evenly spaced, one of which is this rank.
@@ -30,7 +31,7 @@ static inline int group_rank(Group g, int index) {
 typedef struct {
     Layout layout;
     Group dp, ring, ulysses;
-    int doc_token;
+    int doc_token, reach;
     int bitwise; // the fixed number of shards, or 0
 
     // Token-local ops run on slices. A rank has one, or with --bitwise one for each of its shards.

@@ -253,6 +253,23 @@ class Bench:
         )
         self.compare_steps(f"2 threads against 1, one KV head, {at}", found["two"], found["one"])
 
+    def window(self) -> None:
+        """A Mistral of the usual sizes, made by renaming a new Llama."""
+        tokens, out = 8 * K // self.shrink, self.scratch / "mistral"
+        argv = [self.build / "train", "--data", self.text, "--steps", 1, "--out", out]
+        output_of([*argv, *flags_of(self.model).split()])
+        config = out / "latest/config.json"
+        changes = {"model_type": "mistral", "sliding_window": 512}
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+        def seconds(length: int) -> Figures:
+            found = self.train(length, 2, flags=f"--init {out}/latest --lr 1e-4")
+            return {"seconds": length / found["tokens_per_s"]}
+
+        found = self.in_turns(long=lambda: seconds(4 * tokens), short=lambda: seconds(tokens))
+        measure = f"Step under a window of 512, 2 ranks, {4 * tokens // K}k against {tokens // K}k"
+        compare(measure, found["long"]["seconds"], found["short"]["seconds"], "{:.2f} s".format)
+
     def layouts(self) -> None:
         tokens = 16 * K // self.shrink
         found = self.in_turns(
@@ -268,7 +285,7 @@ class Bench:
 
 
 def main() -> None:
-    sections = ["attention", "step", "scaling", "layouts", "tune"]
+    sections = ["attention", "step", "scaling", "layouts", "window", "tune"]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--backend", choices=["cpu", "cuda"], help="default: cuda, given a GPU")
@@ -303,7 +320,7 @@ def main() -> None:
         row("---", "---:", "---:", "---:", "---:")
         bench.ceiling()
         # Ranks that share one GPU say nothing about speed; scripts/gpu-check measures real scaling.
-        for section in args.sections or sections[: 2 if bench.gpu else 4]:
+        for section in args.sections or sections[: 2 if bench.gpu else 5]:
             getattr(bench, section)()
 
 

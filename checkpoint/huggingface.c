@@ -81,7 +81,7 @@ static void refuse_strays(const Safetensors *s, const Params *params, const char
         if (used[i] || strstr(t->name, "rotary_emb.inv_freq") || is_tied_copy(s, t)) continue;
         const char *why = safetensors_find(s, t->name) != t ? "is there twice"
                           : strcmp(t->name, "lm_head.weight") != 0
-                              ? "has no place in the Llama that config.json describes"
+                              ? "has no place in the model that config.json describes"
                               : "differs from the embedding; set tie_word_embeddings to false";
         refuse("--init %s: the tensor %s %s", folder, t->name, why);
     }

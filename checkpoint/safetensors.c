@@ -147,10 +147,11 @@ const StoredTensor *safetensors_require(const Safetensors *s, const Tensor *want
                                         const char *source) {
     const StoredTensor *t = safetensors_find(s, wanted->name);
     if (!t) refuse("%s lacks the tensor %s, which its config.json calls for", source, wanted->name);
-    if (t->is_vector != wanted->is_norm || t->rows != wanted->rows || t->cols != wanted->cols)
+    if (t->is_vector == (wanted->kind == MATRIX) || t->rows != wanted->rows ||
+        t->cols != wanted->cols)
         refuse("%s has the tensor %s in shape %s, but its config.json calls for %s", source,
                t->name, show(shape_json(t->is_vector, t->rows, t->cols)).text,
-               show(shape_json(wanted->is_norm, wanted->rows, wanted->cols)).text);
+               show(shape_json(wanted->kind != MATRIX, wanted->rows, wanted->cols)).text);
     return t;
 }
 
@@ -182,7 +183,7 @@ static bool write_header(FILE *file, const Params *params) {
         json_int_t end = begin + (json_int_t)t->rows * t->cols * 4;
         json_t *entry =
             json_pack("{s:s, s:o, s:[II]}", "dtype", "F32", "shape",
-                      shape_json(t->is_norm, t->rows, t->cols), "data_offsets", begin, end);
+                      shape_json(t->kind != MATRIX, t->rows, t->cols), "data_offsets", begin, end);
         if (json_object_set_new(header, t->name, entry)) crash("out of host memory in a save");
         begin = end;
     }

@@ -18,9 +18,10 @@ static Activations lay_out(const Model *m, Memory *memory, int layer, size_t row
     Activations a = m->all;
 #define FIELD(name, copies, width)                                                                 \
     (memory ? TAKE(memory, a.name, rows * (copies), width)                                         \
-            : (a.name += (rows * (layer % (copies)) + row) * (width)))
+            : (a.name = a.name ? a.name + (rows * (layer % (copies)) + row) * (width) : NULL))
     FIELD(x, kept + 1, c->dim);
     FIELD(x_norm, m->recompute ? 1 : kept + 1, c->dim);
+    FIELD(raw_qkv, cheap, FAMILIES[c->family].head_norm ? q + kv : 0);
     FIELD(q, cheap, q);
     FIELD(kv, cheap, kv);
     FIELD(attended, kept, q);
@@ -52,13 +53,13 @@ ActivationGradients activation_gradients_at(const Model *m, int row) {
 static void fill_rotation(Model *m) {
     size_t rows = m->split.rows, half = m->config.head_dim / 2;
     float *table = host_alloc(rows, 2 * half * sizeof *table);
-    double frequency[half];
+    double frequency[half], gain = m->config.rope.scaling == ROPE_YARN ? m->config.rope.gain : 1;
     for (size_t i = 0; i < half; i++) frequency[i] = rope_frequency(&m->config, i);
     for (size_t row = 0; row < rows; row++) {
         double position = split_position(&m->split, row);
         for (size_t i = 0; i < half; i++) {
-            table[2 * row * half + i] = cos(position * frequency[i]);
-            table[(2 * row + 1) * half + i] = sin(position * frequency[i]);
+            table[2 * row * half + i] = gain * cos(position * frequency[i]);
+            table[(2 * row + 1) * half + i] = gain * sin(position * frequency[i]);
         }
     }
     device_upload(m->rotation, table, rows * 2 * half * sizeof *table);
@@ -96,7 +97,8 @@ void model_reserve(Model *m, Memory *memory) {
     TAKE(memory, m->d.qkv, slice_rows, q + kv);
     TAKE(memory, m->d.gate_up, slice_rows, 2 * c->ffn);
     TAKE(memory, m->d.hidden, slice_rows, c->ffn);
-    TAKE(memory, m->norm_partials, NORM_PARTIALS, c->dim);
+    bool plain = !FAMILIES[c->family].qkv_bias && !FAMILIES[c->family].head_norm;
+    TAKE(memory, m->norm_partials, NORM_PARTIALS, MAX(c->dim, plain ? 0 : q + kv));
     if (memory->allocate) fill_rotation(m);
 }
 

@@ -5,6 +5,15 @@
 #include "attention/flash.h"
 #include "runtime/ranks.h"
 
+const Family FAMILIES[FAMILY_COUNT] = {
+    [LLAMA] = {.type = "llama", .architecture = "LlamaForCausalLM"},
+    [MISTRAL] = {.type = "mistral", .architecture = "MistralForCausalLM"},
+    [QWEN2] = {.type = "qwen2", .architecture = "Qwen2ForCausalLM", .qkv_bias = true},
+    [QWEN3] = {.type = "qwen3", .architecture = "Qwen3ForCausalLM", .head_norm = true},
+};
+
+const char *const ROPE_NAMES[ROPE_COUNT] = {"default", "linear", "llama3", "yarn"};
+
 const Size SIZES[SIZE_COUNT] = {
     {"--layers", "num_hidden_layers", MAX_LAYERS},
     {"--dim", "hidden_size", MAX_WIDTH},
@@ -37,14 +46,36 @@ void config_check(const Config *c) {
                c->head_dim, backend.name);
 }
 
-double rope_frequency(const Config *config, int i) {
-    const Rope *r = &config->rope;
-    double frequency = pow(r->theta, -2.0 * i / config->head_dim);
+// ---- RoPE ----
+
+double yarn_gain(double factor, double strength) {
+    return 1 + 0.1 * strength * log(fmax(factor, 1));
+}
+
+Rope rope_scaled(double theta, RopeScaling scaling, double factor, int original_context) {
+    int fast = scaling == ROPE_YARN ? 32 : 4;
+    return (Rope){theta, scaling, factor, 1, fast, original_context, yarn_gain(factor, 1), true};
+}
+
+// Which pair, as a real number, turns that often within the original context?
+static double pair_with_turns(const Config *c, double turns) {
+    return c->head_dim / 2.0 * log(c->rope.original_context / (2 * M_PI * turns)) /
+           log(c->rope.theta);
+}
+
+double rope_frequency(const Config *c, int i) {
+    const Rope *r = &c->rope;
+    double frequency = pow(r->theta, -2.0 * i / c->head_dim), kept;
     if (r->scaling == ROPE_PLAIN) return frequency;
     if (r->scaling == ROPE_LINEAR) return frequency / r->factor;
-    // Llama 3 keeps the pairs that turn often within the original context, and slows the rest.
-    double turns = r->original_context * frequency / (2 * M_PI);
-    double kept = (turns - r->low_freq_factor) / (r->high_freq_factor - r->low_freq_factor);
+    if (r->scaling == ROPE_LLAMA3) { // blends along the number of turns
+        kept = (r->original_context * frequency / (2 * M_PI) - r->slow) / (r->fast - r->slow);
+    } else { // YaRN blends along the pairs
+        double first = pair_with_turns(c, r->fast), last = pair_with_turns(c, r->slow);
+        if (r->truncate) first = floor(first), last = ceil(last);
+        first = fmax(first, 0), last = fmin(last, c->head_dim - 1);
+        kept = 1 - (i - first) / (last == first ? 1e-3 : last - first);
+    }
     kept = fmax(0, fmin(kept, 1));
     return frequency * (kept + (1 - kept) / r->factor);
 }

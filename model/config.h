@@ -2,14 +2,28 @@
 #pragma once
 #include "runtime/common.h"
 
-typedef enum { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3 } RopeScaling;
+// Families differ from Llama in these switches alone. Their windows are only a matter of the
+// config.
+typedef enum { LLAMA, MISTRAL, QWEN2, QWEN3, FAMILY_COUNT } FamilyName;
+typedef struct {
+    const char *type, *architecture; // as config.json names them
+    bool qkv_bias;
+    bool head_norm; // RMSNorm on each head of Q and K, before RoPE
+} Family;
+extern const Family FAMILIES[FAMILY_COUNT];
 
+typedef enum { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN, ROPE_COUNT } RopeScaling;
+extern const char *const ROPE_NAMES[ROPE_COUNT];
+
+// A scaling slows the pairs down by `factor`. llama3 and yarn do so for those that turn fewer than
+// `slow` times in the original context, keep those that turn more than `fast` times, and blend.
 typedef struct {
     double theta;
     RopeScaling scaling;
-    double factor;                            // linear and llama3
-    double low_freq_factor, high_freq_factor; // llama3
-    int original_context;                     // llama3
+    double factor, slow, fast;
+    int original_context;
+    double gain;   // yarn: of queries and keys
+    bool truncate; // yarn: the blend runs between whole pairs
 } Rope;
 
 enum { SIZE_COUNT = 7 };
@@ -24,6 +38,8 @@ typedef struct {
     bool tied; // the embedding is also the output matrix
     double norm_eps;
     Rope rope;
+    FamilyName family;
+    int reach; // of a sliding window, in keys; or 0
 } Config;
 
 // Within these limits, every width fits an int and every parameter count an int64_t.
@@ -37,6 +53,10 @@ extern const Size SIZES[SIZE_COUNT];
 
 // Refuses sizes that make no model, or that this back end has no kernels for.
 void config_check(const Config *config);
+
+// With the other fields as transformers has them by default.
+Rope rope_scaled(double theta, RopeScaling scaling, double factor, int original_context);
+double yarn_gain(double factor, double strength);
 
 // The angle per position, in radians, of the pair of elements (i, i + head_dim / 2).
 double rope_frequency(const Config *config, int i);

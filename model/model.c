@@ -40,6 +40,34 @@ static void add_norm_backward(Model *m, real *dx, const real *dy, const real *x,
     commit(m, w);
 }
 
+// Q, K and V from x_norm, with what the family adds to Llama's product.
+static void project(Model *m, real *qkv, Activations a, const LayerWeights *w) {
+    const float *master = m->params.master;
+    int rows = m->split.slice_rows;
+    real *raw = a.raw_qkv ?: qkv;
+    linear(m, raw, a.x_norm, w->qkv);
+    if (w->qkv_bias.in) bias_forward(raw, master + w->qkv_bias.offset, rows, w->qkv_bias.in);
+    if (w->head_norm.in)
+        head_norm_forward(qkv, raw, master + w->head_norm.offset, rows, m->attention.h,
+                          m->config.norm_eps);
+}
+
+static void project_backward(Model *m, real *dx, real *dqkv, Activations a, const LayerWeights *w) {
+    int rows = m->split.slice_rows;
+    if (w->head_norm.in) {
+        head_norm_backward(dqkv, m->grads.values + w->head_norm.offset, m->norm_partials, a.raw_qkv,
+                           m->params.master + w->head_norm.offset, rows, m->attention.h,
+                           m->config.norm_eps);
+        commit(m, w->head_norm);
+    }
+    if (w->qkv_bias.in) {
+        bias_backward(m->grads.values + w->qkv_bias.offset, m->norm_partials, dqkv, rows,
+                      w->qkv_bias.in);
+        commit(m, w->qkv_bias);
+    }
+    linear_backward(m, dx, dqkv, a.x_norm, w->qkv);
+}
+
 // ---- One layer ----
 // A branch writes its result into the next residual buffer, and the norm that follows adds the
 // old residual to it. Going backward, d.x is the residual's gradient, and each norm adds to it.
@@ -56,7 +84,7 @@ static void before_attention(Model *m, int layer, int row, const real *residual)
     int rows = m->split.slice_rows;
     trace_compute("qkv");
     add_norm(m, a.x_norm, a.x, residual, w->attention_norm);         // [dim]
-    linear(m, m->qkv, a.x_norm, w->qkv);                             // [heads + 2 kv_heads][d]
+    project(m, m->qkv, a, w);                                        // [heads + 2 kv_heads][d]
     rope_forward(a.q, a.kv, m->qkv, rotation, rows, m->attention.h); // [heads][d], [kv_heads][2][d]
 }
 
@@ -68,7 +96,7 @@ static void before_attention_backward(Model *m, int layer, int row) {
     int rows = m->split.slice_rows;
     trace_compute("qkv backward");
     rope_backward(d.qkv, d.q, d.kv, rotation, rows, m->attention.h); // [heads + 2 kv_heads][d]
-    linear_backward(m, d.norm, d.qkv, a.x_norm, w->qkv);             // [dim]
+    project_backward(m, d.norm, d.qkv, a, w);                        // [dim]
     add_norm_backward(m, d.x, d.norm, a.x, w->attention_norm);       // [dim]
 }
 

@@ -8,6 +8,7 @@
 typedef struct {
     real *x;        // [dim] the residual stream, as it enters
     real *x_norm;   // [dim]
+    real *raw_qkv;  // [heads + 2 kv_heads][head_dim] before a norm of each head, if there is one
     real *q;        // [heads][head_dim]
     real *kv;       // [kv_heads][2][head_dim]
     real *attended; // [heads][head_dim]

@@ -28,6 +28,16 @@ static inline void matmul_backward(real *dx, float *dw, const real *dy, const re
     device_gemm(dw, true, 1, dy, true, x, false, out, in, rows);
 }
 
+// y[rows][width] += bias. partials is [NORM_PARTIALS][width] scratch.
+void bias_forward(real *y, const float *bias, int rows, int width);
+void bias_backward(float *dbias, float *partials, const real *dy, int rows, int width);
+
+// RMSNorm on each head of the queries and of the keys in x, with weights[2][head_dim]. Values pass
+// through. x is shaped as qkv below, and dy turns into dx. partials is [NORM_PARTIALS] such rows.
+void head_norm_forward(real *y, const real *x, const float *weights, int rows, Heads h, float eps);
+void head_norm_backward(real *dy, float *dweights, float *partials, const real *x,
+                        const float *weights, int rows, Heads h, float eps);
+
 // Splits qkv[rows][heads + 2 kv_heads][head_dim] (all queries, all keys, all values) into
 // q[rows][heads][head_dim] and kv[rows][kv_heads][2][head_dim], rotating queries and keys.
 // rotation is [rows][2][head_dim / 2]: a row's cosines, then its sines.

@@ -35,7 +35,7 @@ void optimizer_step(Optimizer *o, Params *p, const float *grads, float grad_norm
     for (int i = 0; i < p->tensor_count; i++) {
         const Tensor *t = &p->tensors[i];
         size_t at = t->offset;
-        adam.keep = t->is_norm ? 1 : 1 - lr * schedule->weight_decay;
+        adam.keep = t->kind != MATRIX ? 1 : 1 - lr * schedule->weight_decay;
         adamw(p->master + at, p->working + at, o->mean + at, o->variance + at, grads + at,
               (size_t)t->rows * t->cols, adam);
     }

@@ -8,21 +8,22 @@
 
 enum { VOCAB_MULTIPLE = 64 };
 
-// Appends a tensor. rows == 0 makes it a norm's weight, and layer < 0 puts it outside the layers.
-static Weight append(Params *p, int layer, const char *name, int rows, int cols) {
+// A layer below 0 puts the tensor outside the layers.
+static Weight append(Params *p, int layer, const char *name, TensorKind kind, int rows, int cols) {
     Tensor *t = &APPEND(p->tensors, p->tensor_count);
-    *t = (Tensor){.offset = p->count, .rows = MAX(rows, 1), .cols = cols, .is_norm = rows == 0};
+    *t = (Tensor){.offset = p->count, .rows = rows, .cols = cols, .kind = kind};
     if (layer < 0)
         snprintf(t->name, sizeof t->name, "%s.weight", name);
     else
-        snprintf(t->name, sizeof t->name, "model.layers.%d.%s.weight", layer, name);
+        snprintf(t->name, sizeof t->name, "model.layers.%d.%s.%s", layer, name,
+                 kind == BIAS ? "bias" : "weight");
     p->count += (size_t)t->rows * cols;
     p->unpadded_count += (size_t)t->rows * cols;
     return (Weight){t->offset, t->rows, cols};
 }
 
 static Weight append_vocab(Params *p, const char *name, const Config *c) {
-    Weight w = append(p, -1, name, c->vocab, c->dim);
+    Weight w = append(p, -1, name, MATRIX, c->vocab, c->dim);
     w.out = round_up(c->vocab, VOCAB_MULTIPLE);
     p->count = w.offset + (size_t)w.out * w.in;
     return w;
@@ -34,17 +35,26 @@ Params params_describe(const Config *c) {
     p.embedding = append_vocab(&p, "model.embed_tokens", c);
     for (int l = 0; l < c->layers; l++) {
         LayerWeights *w = &p.layers[l];
-        w->attention_norm = append(&p, l, "input_layernorm", 0, c->dim);
-        w->qkv = append(&p, l, "self_attn.q_proj", q_width, c->dim);
-        w->qkv.out += append(&p, l, "self_attn.k_proj", kv_width, c->dim).out;
-        w->qkv.out += append(&p, l, "self_attn.v_proj", kv_width, c->dim).out;
-        w->output = append(&p, l, "self_attn.o_proj", c->dim, q_width);
-        w->ffn_norm = append(&p, l, "post_attention_layernorm", 0, c->dim);
-        w->gate_up = append(&p, l, "mlp.gate_proj", c->ffn, c->dim);
-        w->gate_up.out += append(&p, l, "mlp.up_proj", c->ffn, c->dim).out;
-        w->down = append(&p, l, "mlp.down_proj", c->dim, c->ffn);
+        w->attention_norm = append(&p, l, "input_layernorm", NORM, 1, c->dim);
+        w->qkv = append(&p, l, "self_attn.q_proj", MATRIX, q_width, c->dim);
+        w->qkv.out += append(&p, l, "self_attn.k_proj", MATRIX, kv_width, c->dim).out;
+        w->qkv.out += append(&p, l, "self_attn.v_proj", MATRIX, kv_width, c->dim).out;
+        if (FAMILIES[c->family].qkv_bias) {
+            w->qkv_bias = append(&p, l, "self_attn.q_proj", BIAS, 1, q_width);
+            w->qkv_bias.in += append(&p, l, "self_attn.k_proj", BIAS, 1, kv_width).in;
+            w->qkv_bias.in += append(&p, l, "self_attn.v_proj", BIAS, 1, kv_width).in;
+        }
+        if (FAMILIES[c->family].head_norm) {
+            w->head_norm = append(&p, l, "self_attn.q_norm", NORM, 1, c->head_dim);
+            w->head_norm.out += append(&p, l, "self_attn.k_norm", NORM, 1, c->head_dim).out;
+        }
+        w->output = append(&p, l, "self_attn.o_proj", MATRIX, c->dim, q_width);
+        w->ffn_norm = append(&p, l, "post_attention_layernorm", NORM, 1, c->dim);
+        w->gate_up = append(&p, l, "mlp.gate_proj", MATRIX, c->ffn, c->dim);
+        w->gate_up.out += append(&p, l, "mlp.up_proj", MATRIX, c->ffn, c->dim).out;
+        w->down = append(&p, l, "mlp.down_proj", MATRIX, c->dim, c->ffn);
     }
-    p.final_norm = append(&p, -1, "model.norm", 0, c->dim);
+    p.final_norm = append(&p, -1, "model.norm", NORM, 1, c->dim);
     p.head = c->tied ? p.embedding : append_vocab(&p, "lm_head", c);
     return p;
 }
@@ -88,7 +98,8 @@ void params_randomize(Params *p, uint64_t seed) {
         for (size_t at = 0; at < count; at += PIECE) {
             size_t n = MIN(count - at, PIECE);
             for (size_t j = 0; j < n; j++)
-                piece[j] = t->is_norm ? 1 : 0.02f * bell_curve(random_bits(key, at + j));
+                piece[j] = t->kind == MATRIX ? 0.02f * bell_curve(random_bits(key, at + j))
+                                             : t->kind == NORM;
             device_upload(p->master + t->offset + at, piece, n * sizeof *piece);
         }
     }

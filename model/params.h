@@ -4,7 +4,7 @@
 #include "runtime/device.h"
 #include "runtime/memory.h"
 
-// A weight as the model multiplies by it: [out][in]. A norm's weight is [1][dim].
+// A weight as the model multiplies by it: [out][in]. A norm's weight or a bias is [1][width].
 typedef struct {
     size_t offset;
     int out, in;
@@ -12,19 +12,23 @@ typedef struct {
 
 typedef struct {
     Weight attention_norm;
-    Weight qkv; // the query, key and value matrices, stacked
+    Weight qkv;       // the query, key and value matrices, stacked
+    Weight qkv_bias;  // if the family has one, and likewise:
+    Weight head_norm; // [2][head_dim] for queries and for keys
     Weight output;
     Weight ffn_norm;
     Weight gate_up; // the gate and up matrices, stacked
     Weight down;
 } LayerWeights;
 
-// A weight as Hugging Face files name it: [rows][cols], or [cols] for a norm (rows is 1).
+typedef enum { MATRIX, NORM, BIAS } TensorKind;
+
+// A weight as Hugging Face files name it: a matrix of [rows][cols], or else [cols], and rows is 1.
 typedef struct {
     char name[64]; // "model.layers.0.self_attn.q_proj.weight"
     size_t offset;
     int rows, cols;
-    bool is_norm;
+    TensorKind kind;
 } Tensor;
 
 typedef struct {

@@ -1,5 +1,9 @@
 #include "run/options.h"
 
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
 enum { MAX_SEQ_LEN = 16 << 20, MAX_STEPS = 1 << 30 };
 
 // In the order of their enums.
@@ -10,10 +14,15 @@ static const struct {
     Config config; // a vocabulary of 0 follows the data
     double lr;
 } PRESETS[] = {
-    // layers, dim, heads, kv_heads, head_dim, ffn, vocab, tied, norm_eps, rope
-    {{{{4, 128, 4, 4, 0, 384, 0}}, true, 1e-5, {.theta = 1e4}}, 3e-3},
-    {{{{30, 576, 9, 3, 0, 1536, 49152}}, true, 1e-5, {.theta = 1e5}}, 1e-3},
-    {{{{16, 2048, 32, 8, 0, 8192, 128256}}, true, 1e-5, {.theta = 5e5}}, 3e-4},
+    // layers, dim, heads, kv_heads, head_dim, ffn, vocab
+    {{.sizes = {4, 128, 4, 4, 0, 384, 0}, .tied = true, .norm_eps = 1e-5, .rope.theta = 1e4}, 3e-3},
+    {{.sizes = {30, 576, 9, 3, 0, 1536, 49152}, .tied = true, .norm_eps = 1e-5, .rope.theta = 1e5},
+     1e-3},
+    {{.sizes = {16, 2048, 32, 8, 0, 8192, 128256},
+      .tied = true,
+      .norm_eps = 1e-5,
+      .rope.theta = 5e5},
+     3e-4},
 };
 
 #define AT(field) offsetof(Options, field)
@@ -32,7 +41,7 @@ const Flag FLAGS[] = {
     {.help = "Splitting"},
     {"attention", METHODS, F_CHOICE, AT(split.method), 0, 0, FREE, "ring", "how attention crosses ranks"},
     {"ulysses-degree", "U", F_INT, AT(split.ulysses_degree), 1, MAX_RANKS, FREE, "(gcd of CP degree and KV heads)", "ranks in a hybrid's Ulysses group"},
-    {"layout", LAYOUTS, F_CHOICE, AT(split.layout), 0, 0, NOTED, "zigzag", "who owns which position"},
+    {"layout", LAYOUTS, F_CHOICE, AT(split.layout), 0, 0, NOTED, "(zigzag; contiguous under a short sliding window)", "who owns which position"},
     {"chunk", "N", F_TOKENS, AT(split.chunk), 1, MAX_SEQ_LEN, NOTED, "(half a shard; 128 at most with documents)", "tokens in a zigzag chunk"},
     {"dp", "N", F_INT, AT(split.dp), 1, MAX_RANKS, FREE, "1", "data-parallel groups; the CP degree is ranks / N"},
     {"bitwise", "S", F_INT, AT(split.bitwise), 1, MAX_RANKS, NOTED, "(off)", "the same bits at every CP degree that divides S"},
@@ -43,7 +52,7 @@ const Flag FLAGS[] = {
     {"json", "", F_SWITCH, AT(json), 0, 0, UNRECORDED, "(off)", "print the plan as JSON"},
     {"timeout", "SECONDS", F_INT, AT(timeout), 0, 1 << 30, FREE, "1800", "the longest wait for a transfer on a GPU; 0 for none"},
     {.help = "Model"},
-    {"init", "DIR", F_TEXT, AT(init), 0, 0, FREE, "(random weights)", "start from a Hugging Face Llama folder; needs --lr"},
+    {"init", "DIR", F_TEXT, AT(init), 0, 0, FREE, "(random weights)", "start from a Hugging Face folder; needs --lr"},
     {"model", PRESET_NAMES, F_CHOICE, AT(preset), 0, 0, FREE, "tiny", "a size preset"},
     {"layers", "N", F_INT, AT(config.layers), 1, MAX_LAYERS, FIXED, "(the preset's)", "decoder layers"},
     {"dim", "N", F_INT, AT(config.dim), 1, MAX_WIDTH, FIXED, "(the preset's)", "width of the residual stream"},
@@ -53,6 +62,7 @@ const Flag FLAGS[] = {
     {"ffn", "N", F_INT, AT(config.ffn), 1, MAX_WIDTH, FIXED, "(the preset's)", "width of the feed-forward layer"},
     {"vocab", "N", F_TOKENS, AT(config.vocab), 1, MAX_VOCAB, FIXED, "(the preset's; tiny follows the data)", "vocabulary size"},
     {"rope-theta", "X", F_NUMBER, AT(config.rope.theta), 1, 1e30, FIXED, "(the model's)", "RoPE's base; raise it to extend a context"},
+    {"rope-scaling", "KIND:FACTOR", F_TEXT, AT(rope_scaling), 0, 0, UNRECORDED, "(the model's)", "linear, yarn or llama3, as in yarn:4; or none"},
     {.help = "Training"},
     {"steps", "N", F_INT, AT(schedule.steps), 1, MAX_STEPS, NOTED, "200", "optimizer steps"},
     {"batch", "B", F_INT, AT(batch), 1, 1 << 20, FIXED, "1", "sequences per step, over all ranks"},
@@ -113,6 +123,24 @@ Options options_parse(int argc, char **argv) {
     return o;
 }
 
+// A new model has no original context, so it is taken to be extended to just --seq-len.
+static Rope parse_scaling(const Options *o, Rope old) {
+    const char *text = o->rope_scaling;
+    if (!strcasecmp(text, "none"))
+        return rope_scaled(old.theta, ROPE_PLAIN, 1, old.original_context);
+    size_t length = strcspn(text, ":");
+    char *end;
+    double factor = strtod(text + length + !!text[length], &end);
+    for (RopeScaling kind = ROPE_LINEAR; kind < ROPE_COUNT && !*end && factor >= 1 && factor <= 1e6;
+         kind++)
+        if (!strncasecmp(text, ROPE_NAMES[kind], length) && !ROPE_NAMES[kind][length])
+            return rope_scaled(old.theta, kind, factor,
+                               old.original_context ?: ceil(o->split.seq_len / factor));
+    refuse("--rope-scaling takes none, or linear, yarn or llama3 with a factor from 1 to 1e6, as "
+           "in yarn:4; not '%s'",
+           text);
+}
+
 void options_settle_model(Options *o, const Config *loaded, int data_vocab) {
     const Config *preset = o->preset < 0 ? loaded : &PRESETS[o->preset].config,
                  *base = loaded ?: preset;
@@ -134,6 +162,12 @@ void options_settle_model(Options *o, const Config *loaded, int data_vocab) {
     double theta = c->rope.theta ?: base->rope.theta;
     c->rope = base->rope;
     c->rope.theta = theta;
+    if (o->rope_scaling) c->rope = parse_scaling(o, c->rope);
+    c->family = base->family;
+    c->reach = o->split.reach = base->reach;
+    // Contiguous shards then spare the ring most of its steps, and are balanced to within 7%.
+    if (c->reach && c->reach <= o->split.seq_len / 8 && !given(o, "layout") && !given(o, "chunk"))
+        o->split.layout = LAYOUT_CONTIGUOUS;
     c->tied = base->tied;
     c->norm_eps = base->norm_eps;
     config_check(c);

@@ -17,9 +17,9 @@ typedef struct {
     bool no_shuffle;
     int64_t seed;
 
-    const char *init; // or NULL
-    int preset;       // -1 with --init alone
-    Config config;    // as given, with 0 for the rest, until options_settle_model
+    const char *init, *rope_scaling; // or NULL
+    int preset;                      // -1 with --init alone
+    Config config;                   // as given, with 0 for the rest, until options_settle_model
 
     Schedule schedule;
     int batch;

@@ -12,15 +12,18 @@ static int span_size(const Layout *layout, const int *starts, int64_t position, 
     return span.hi - span.lo;
 }
 
-// Adds a shard's query-key pairs at each ring step to pairs[steps]. Along neighbouring positions of
-// one document, a span's size is constant or rises by one, so the first and last give the sum.
+// Adds a shard's query-key pairs at each ring step to pairs[steps]. While a position stays in its
+// chunk, and its start stands still or moves with it inside one chunk, each end of a span does
+// likewise. So the first and last of such a run give its sum.
 static void count_pairs(int64_t *pairs, const Layout *layout, const int *starts, int shard) {
     int rows = layout_rows_before(layout, shard, layout->seq_len);
     for (int row = 0, run; row < rows; row += run) {
         int64_t first = layout_position(layout, shard, row);
         int most = MIN(rows - row, layout->chunk - row % layout->chunk);
-        for (run = 1; run < most && starts[first + run] == starts[first];) run++;
-        for (int step = 0; step < layout->shards; step++) {
+        bool slides = most > 1 && starts[first + 1] != starts[first];
+        if (slides) most = MIN(most, layout->chunk - starts[first] % layout->chunk);
+        for (run = 1; run < most && starts[first + run] == starts[first] + slides * run;) run++;
+        for (int step = 0; step < layout->steps; step++) {
             int keys = ring_key_shard(layout, shard, step);
             int64_t a = span_size(layout, starts, first, keys);
             int64_t b = run > 1 ? span_size(layout, starts, first + run - 1, keys) : a;
@@ -41,7 +44,7 @@ typedef struct {
 static Plan make_plan(const Options *o, SplitRequest request, const int *starts) {
     Plan p = {.request = request, .split = split_make(&request, o->config.kv_heads, o->plan, 0)};
     const Split *s = &p.split;
-    int steps = s->layout.shards;
+    int steps = s->layout.steps;
     p.footprint = footprint_of(&o->config, *s, o->recompute);
     p.pairs = host_alloc(s->ring.size, sizeof *p.pairs);
     int64_t *slowest = host_alloc(steps, sizeof *slowest);
@@ -179,7 +182,8 @@ void plan_print(Run *r) {
     int *starts = host_alloc(o->split.seq_len, sizeof *starts);
     const char *error = r->data.count ? windows_read(&r->data, r->window, 0) : NULL;
     if (error) refuse("%s", error);
-    if (r->data.count) find_documents(starts, r->window, o->split.seq_len, o->split.doc_token);
+    find_starts(starts, r->window, o->split.seq_len,
+                r->data.count ? o->split.doc_token : NO_DOCUMENTS, o->split.reach);
     Plan plan = make_plan(o, o->split, starts);
     if (world.rank == 0 && o->json) {
         print_json(o, &plan);

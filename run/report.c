@@ -21,6 +21,12 @@ void report_shape(const Options *o, const Split *s) {
         params.unpadded_count, c->layers, c->dim, c->heads, c->kv_heads, c->head_dim, c->ffn,
         c->vocab);
     params_free(&params);
+    if (c->family != LLAMA || c->rope.scaling)
+        say("family   %s, with RoPE's theta at %g%s%s", FAMILIES[c->family].type, c->rope.theta,
+            text_of(c->rope.scaling ? " and %s:%g from %d tokens" : "", ROPE_NAMES[c->rope.scaling],
+                    c->rope.factor, c->rope.original_context)
+                .text,
+            text_of(c->reach ? "; a sliding window of %d" : "", c->reach).text);
     say("ranks    %d = %d data-parallel x %d ring x %d Ulysses",
         s->dp.size * s->ring.size * s->ulysses.size, s->dp.size, s->ring.size, s->ulysses.size);
     say("sequence %d tokens in %d %sshard%s, %s with chunks of %d; %d rows per rank",

@@ -47,9 +47,14 @@ Settings settings_of(const Run *r) {
         record(&s, key.text, f->policy, text_of("--%s", f->name).text,
                value_json(f, (const char *)&r->o + f->offset));
     }
+    record(&s, "model_type", FIXED, "model_type of --init",
+           c->family == LLAMA ? json_null() : json_string(FAMILIES[c->family].type));
+    record(&s, "sliding_window", FIXED, "sliding_window of --init",
+           c->reach ? json_integer(c->reach) : json_null());
     record(&s, "tied", FIXED, "tie_word_embeddings of --init", json_boolean(c->tied));
     record(&s, "norm_eps", FIXED, "rms_norm_eps of --init", json_real(c->norm_eps));
-    record(&s, "rope_scaling", FIXED, "the RoPE scaling of --init", rope_scaling_json(&c->rope));
+    record(&s, "rope_scaling", FIXED, "the RoPE scaling (of --init, or --rope-scaling)",
+           rope_scaling_json(&c->rope));
     record(&s, "version", FREE, "", json_string(VERSION));
     record(&s, "backend", NOTED, "the back end", json_string(backend.name));
     record(&s, "ranks", FREE, "", json_integer(world.size));

@@ -296,7 +296,7 @@ static double *check_results(Results got, const SplitRequest *request, Heads h, 
     AttentionSolution s = reference_attention((AttentionProblem){
         length, length, h, in.q + sequence * q_count, in.kv + sequence * kv_count,
         in.dout + sequence * q_count,
-        reference_mask(in.tokens + sequence * length, length, request->doc_token)});
+        reference_mask(in.tokens + sequence * length, length, request->doc_token, request->reach)});
     Sum *want[RESULTS] = {s.out, s.dq, case_alloc(kv_count, sizeof(Sum))};
     for (size_t i = 0; i < 2 * q_count; i++) {
         Sum *sum = &want[DKV][i / pair / group * pair + i % pair];
@@ -380,6 +380,21 @@ static void test_document_edges(void) {
         }
 }
 
+// Sliding windows of one key, of a shard's length and one either side, of two shards and a half,
+// and longer than the sequence.
+static void test_windows(void) {
+    const int reaches[] = {1, 2, 15, 16, 17, 18, 40, 32 * world.size + 5};
+    for (int i = 0; i < COUNT(reaches); i++)
+        for (LayoutKind layout = LAYOUT_ZIGZAG; layout <= LAYOUT_STRIPED; layout++)
+            for (int held = 1; held <= (layout == LAYOUT_CONTIGUOUS ? 2 : 1); held++) {
+                SplitRequest r = plain_request(16 * held * world.size);
+                r.layout = layout;
+                r.reach = reaches[i];
+                r.bitwise = held > 1 ? held * world.size : 0;
+                with_documents(r, (Heads){2, 1, head_size(4, 32)}, i % 2 * 20);
+            }
+}
+
 // Every grid of data-parallel groups, ring and Ulysses, as usual and with two shards to a rank.
 static void test_grids(void) {
     for (int degree = 1; degree <= world.size; degree++)
@@ -441,8 +456,9 @@ int main(int argc, char **argv) {
         {"flash", test_flash, false},         {"pipes", test_pipes, false},
         {"stretches", test_stretches, false}, {"ulysses", test_ulysses, false},
         {"layouts", test_layouts, false},     {"edges", test_document_edges, false},
-        {"grids", test_grids, false},         {"heads", test_head_counts, false},
-        {"growth", test_error_growth, false}, {"random", test_random, false},
+        {"windows", test_windows, false},     {"grids", test_grids, false},
+        {"heads", test_head_counts, false},   {"growth", test_error_growth, false},
+        {"random", test_random, false},
     };
     test_main(argc, argv, groups, COUNT(groups));
 }

@@ -1,16 +1,12 @@
 """Training curves against those of transformers and PyTorch's AdamW in float64."""
 
-import json
-
 import pytest
-from harness import CUDA_SOURCE, REFERENCE, SHARED, read_log, train
+from curves import follows_the_curve
+from harness import CUDA_SOURCE, SHARED
 
 GOLDEN = SHARED / "golden/small"
 NEEDS_SHARED = pytest.mark.skipif(not GOLDEN.is_dir(), reason="needs ../shared")
 
-# Loss, absolute, and gradient norm, relative. PyTorch itself is off by 6e-7 and 1e-6 in fp32 and
-# by 1e-3 and 4e-3 in bf16. Losing the dK of half the sequence gives 7e-3 and 1e-1.
-FP32, BF16 = (2e-5, 1e-4), (1e-2, 3e-2)
 LAYOUTS = ["zigzag", "contiguous", "striped"]
 
 PLAIN = [(1, ""), (2, "--attention ulysses")] + [
@@ -31,17 +27,6 @@ CUDA_SAMPLE = [
     ("documents", 3, "--recompute --bitwise 3"),
     ("documents", 4, "--attention hybrid --dp 2"),
 ]
-
-
-def follows_the_curve(out, name, ranks, flags, backend, folder=REFERENCE):
-    want = json.loads((folder / "expected.json").read_text())[name]
-    inputs = f"--init {folder / want.get('model', 'model')} --data {folder / want['data']}"
-    train(f"{inputs} --out {out} {want['flags']} {flags}", backend, ranks)
-    got = {key: [step[key] for step in read_log(out)] for key in ("loss", "grad_norm", "lr")}
-    loss_error, norm_error = FP32 if backend == "cpu" else BF16
-    assert got["loss"] == pytest.approx(want["loss"], abs=loss_error, rel=0)
-    assert got["grad_norm"] == pytest.approx(want["grad_norm"], abs=0, rel=norm_error)
-    assert got["lr"] == pytest.approx(want["lr"], abs=0, rel=1e-12)
 
 
 @pytest.mark.parametrize("ranks, flags", PLAIN)

@@ -38,10 +38,11 @@ static void check_positions(const Layout *l, const int *hands) {
     check_near("the positions that have a row", dealt, l->seq_len, 0);
 }
 
-static void check_spans(const Layout *l, const int *hands, const int *tokens, int doc_token) {
+static void check_spans(const Layout *l, const int *hands, const int *tokens, int doc_token,
+                        int reach) {
     int length = l->seq_len, rows = l->shard_rows, *starts = case_alloc(length, sizeof *starts);
-    find_documents(starts, tokens, length, doc_token);
-    const bool *visible = reference_mask(tokens, length, doc_token);
+    find_starts(starts, tokens, length, doc_token, reach);
+    const bool *visible = reference_mask(tokens, length, doc_token, reach);
     for (int shard = 0; shard < l->shards; shard++) {
         bool *met = case_alloc(l->shards, sizeof *met);
         check_that(ring_key_shard(l, shard, 0) == shard, "shard %d starts elsewhere", shard);
@@ -63,6 +64,7 @@ static void check_spans(const Layout *l, const int *hands, const int *tokens, in
                                s.hi <= rows,
                            "position %d sees rows [%d, %d) of shard %d, after [%d, %d)", query,
                            s.lo, s.hi, other, last.lo, last.hi);
+                check_that(step < l->steps || s.lo == s.hi, "the ring ends before step %d", step);
                 last = s;
             }
         }
@@ -115,7 +117,8 @@ static void test_random(void) {
         Layout l = split_make(&r, h.kv_heads, ranks, 0).layout;
         const int *hands = deal(&l);
         check_positions(&l, hands);
-        check_spans(&l, hands, random_tokens(r.seq_len, 10, random_int(1, r.seq_len)), r.doc_token);
+        check_spans(&l, hands, random_tokens(r.seq_len, 10, random_int(1, r.seq_len)), r.doc_token,
+                    r.reach);
         check_ranks(&r, h.kv_heads, ranks, &l, hands);
         if (r.bitwise) {
             r.method = ATTENTION_RING, r.dp = 1, r.ulysses_degree = 0;

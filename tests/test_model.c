@@ -58,8 +58,9 @@ static double *random_weights(const Params *params) {
     double *weights = case_alloc(params->count, sizeof *weights);
     for (const Tensor *t = params->tensors; t < params->tensors + params->tensor_count; t++) {
         double deviation = (strstr(t->name, "q_proj") ? 2 : 1) / sqrt(t->cols);
-        double *x = random_reals(size_of(t), t->is_norm ? 0.2 : deviation);
-        for (size_t i = 0; i < size_of(t); i++) weights[t->offset + i] = (float)(t->is_norm + x[i]);
+        double *x = random_reals(size_of(t), t->kind == MATRIX ? deviation : 0.2);
+        for (size_t i = 0; i < size_of(t); i++)
+            weights[t->offset + i] = (float)((t->kind == NORM) + x[i]);
     }
     return weights;
 }
@@ -67,10 +68,12 @@ static double *random_weights(const Params *params) {
 // Completes a step that has its config and request, and starts its case.
 static void step_begin(Step *s, const char *title) {
     const Config *c = &s->config;
+    s->config.reach = s->request.reach;
     if (!s->batch) s->batch = s->request.dp;
-    case_begin("%s: %s --batch %d%s, %s", title,
+    case_begin("%s: %s --batch %d%s, %s %s", title,
                request_flags(&s->request, (Heads){c->heads, c->kv_heads, c->head_dim}), s->batch,
-               s->recompute ? " --recompute" : "", c->tied ? "tied" : "untied");
+               s->recompute ? " --recompute" : "", c->tied ? "tied" : "untied",
+               FAMILIES[c->family].type);
     s->params = params_describe(c);
     s->weights = random_weights(&s->params);
     int length = s->request.seq_len;
@@ -122,6 +125,7 @@ static Outcome run_step(const Step *s, bool alone) {
     int length = s->request.seq_len;
     SplitRequest request = alone ? plain_request(length) : s->request;
     request.doc_token = s->request.doc_token;
+    request.reach = s->request.reach;
     Model m = {.config = s->config,
                .split = split_make(&request, s->config.kv_heads, alone ? 1 : world.size,
                                    alone ? 0 : world.rank),
@@ -274,6 +278,16 @@ static void test_differences(void) {
     differences_case(s);
 }
 
+static void test_families(void) {
+    for (FamilyName family = MISTRAL; family < FAMILY_COUNT; family++) {
+        Step s = {.config = small_config(usual_heads()), .request = plain_request(37)};
+        s.config.layers = 1;
+        s.config.family = family;
+        s.request.reach = family == MISTRAL ? 5 : 0;
+        differences_case(s);
+    }
+}
+
 // ---- Splits ----
 
 static void test_layouts(void) {
@@ -313,6 +327,7 @@ static void test_random(void) {
         s.config.ffn = round_up(random_int(8, 70), backend.width_multiple);
         s.config.vocab = random_int(DOC_TOKEN + 2, 150);
         s.config.tied = random_int(0, 1);
+        s.config.family = random_int(0, FAMILY_COUNT - 1);
         s.batch = s.request.dp * random_int(1, 2);
         s.recompute = random_int(0, 1);
         s.validate = true;
@@ -406,7 +421,7 @@ static void far_rotation_case(Rope rope, int position) {
 static void test_rope(void) {
     const Rope ropes[] = {{.theta = 10000},
                           {.theta = 10000, .scaling = ROPE_LINEAR, .factor = 4},
-                          {500000, ROPE_LLAMA3, 32, 1, 4, 8192}};
+                          rope_scaled(500000, ROPE_LLAMA3, 32, 8192)};
     for (int i = 0; i < COUNT(ropes); i++) {
         far_rotation_case(ropes[i], 257);
         far_rotation_case(ropes[i], 1048575);
@@ -477,15 +492,11 @@ static void test_optimizer(void) {
 
 int main(int argc, char **argv) {
     const TestGroup groups[] = {
-        {"differences", test_differences, false},
-        {"layouts", test_layouts, false},
-        {"grids", test_grids, false},
-        {"random", test_random, false},
-        {"zero", test_zero_head, false},
-        {"isolation", test_isolation, false},
-        {"rope", test_rope, false},
-        {"optimizer", test_optimizer, false},
-        {"huge", test_huge, true},
+        {"differences", test_differences, false}, {"families", test_families, false},
+        {"layouts", test_layouts, false},         {"grids", test_grids, false},
+        {"random", test_random, false},           {"zero", test_zero_head, false},
+        {"isolation", test_isolation, false},     {"rope", test_rope, false},
+        {"optimizer", test_optimizer, false},     {"huge", test_huge, true},
     };
     test_main(argc, argv, groups, COUNT(groups));
 }

@@ -8,7 +8,7 @@ from harness import CUDA, CUDA_SOURCE, run
 # glibc then fills new memory with -1.7e38, so that a read of what was never written shows.
 DIRTY_MEMORY = {"MALLOC_PERTURB_": "1"}
 FULL_SIZE = ["cpu", CUDA]
-SPLIT_ATTENTION = "ulysses layouts edges grids heads growth random"
+SPLIT_ATTENTION = "ulysses layouts edges windows grids heads growth random"
 
 
 def passes(program, arguments, backend, ranks=1):
@@ -60,7 +60,12 @@ def test_model(ranks):
 @pytest.mark.parametrize("backend", CUDA_SOURCE)
 @pytest.mark.parametrize(
     "ranks, groups",
-    [(1, "differences rope optimizer"), (2, "zero isolation random"), (3, "layouts"), (4, "grids")],
+    [
+        (1, "differences families rope optimizer"),
+        (2, "zero isolation random"),
+        (3, "layouts"),
+        (4, "grids"),
+    ],
 )
 def test_model_in_bf16(ranks, groups, backend):
     passes("test_model", f"small {groups}", backend, ranks)

@@ -67,6 +67,26 @@ static void test_embed(void) {
 // ---- RMSNorm ----
 
 // y is checked against the x that was stored, since the backward pass starts from that x.
+// Adds the terms of one vector.
+static void exact_norm(Sum *want_y, Sum *want_dx, Sum *want_dw, const double *x, const double *dy,
+                       const double *w, int dim, double eps) {
+    double squares = 0;
+    Sum along_x = {0};
+    for (int i = 0; i < dim; i++) {
+        squares += x[i] * x[i];
+        sum_add(&along_x, dy[i] * w[i] * x[i]);
+    }
+    double rms = sqrt(squares / dim + eps);
+    for (int i = 0; i < dim; i++) {
+        double through_rms = -x[i] / (dim * rms * rms * rms);
+        sum_add(&want_y[i], x[i] / rms * w[i]);
+        sum_add(&want_dw[i], dy[i] * x[i] / rms);
+        sum_add(&want_dx[i], dy[i] * w[i] / rms);
+        sum_add(&want_dx[i], through_rms * along_x.value);
+        want_dx[i].squares += through_rms * through_rms * along_x.squares;
+    }
+}
+
 static void norm_case(int rows, int dim, bool with_skip, double deviation) {
     case_begin("norm: %d rows, dim %d, x near %g%s", rows, dim, deviation,
                with_skip ? ", skip" : "");
@@ -89,23 +109,8 @@ static void norm_case(int rows, int dim, bool with_skip, double deviation) {
 
     Sum *want_y = sums_from(NULL, count), *want_dx = sums_from(dx_before, count);
     Sum *want_dw = sums_from(dw_before, dim);
-    for (size_t at = 0; at < count; at += dim) {
-        double squares = 0;
-        Sum along_x = {0};
-        for (int i = 0; i < dim; i++) {
-            squares += x[at + i] * x[at + i];
-            sum_add(&along_x, dy[at + i] * w[i] * x[at + i]);
-        }
-        double rms = sqrt(squares / dim + eps);
-        for (int i = 0; i < dim; i++) {
-            double through_rms = -x[at + i] / (dim * rms * rms * rms);
-            sum_add(&want_y[at + i], x[at + i] / rms * w[i]);
-            sum_add(&want_dw[i], dy[at + i] * x[at + i] / rms);
-            sum_add(&want_dx[at + i], dy[at + i] * w[i] / rms);
-            sum_add(&want_dx[at + i], through_rms * along_x.value);
-            want_dx[at + i].squares += through_rms * through_rms * along_x.squares;
-        }
-    }
+    for (size_t at = 0; at < count; at += dim)
+        exact_norm(want_y + at, want_dx + at, want_dw, x + at, dy + at, w, dim, eps);
     check_sums("x", x, want_x, count, STORED_AS_REAL);
     check_reals("y", y, want_y, count);
     check_reals("dx", dx, want_dx, count);
@@ -124,6 +129,60 @@ static void test_norm(void) {
     norm_case(4 * NORM_PARTIALS + 1, width(263), false, 1);
     norm_case(9, width(16390), true, 1);
     norm_case(70001, width(3), true, 1);
+}
+
+// ---- Biases, and the norm of each head ----
+
+static void bias_case(int rows, int count) {
+    case_begin("bias: %d rows of %d", rows, count);
+    size_t all = (size_t)rows * count;
+    double *y = random_reals(all, 1), *bias = random_floats(count, 1),
+           *before = random_floats(count, 1);
+    Sum *want_y = sums_from(y, all), *want_dbias = sums_from(before, count);
+    for (size_t i = 0; i < all; i++)
+        sum_add(&want_y[i], bias[i % count]), sum_add(&want_dbias[i % count], y[i]);
+    real *got = upload_reals(y, all);
+    float *dbias = upload_floats(before, count);
+    bias_backward(dbias, blank_floats((size_t)NORM_PARTIALS * count), got, rows, count);
+    bias_forward(got, upload_floats(bias, count), rows, count);
+    check_reals("y", got, want_y, all);
+    check_floats("dbias", dbias, want_dbias, count);
+    case_end();
+}
+
+static void head_norm_case(int rows, Heads h) {
+    case_begin("head norm: %d rows, heads %d/%d of %d", rows, h.heads, h.kv_heads, h.head_dim);
+    const float eps = 0.1f;
+    size_t d = h.head_dim, all_heads = h.heads + 2 * h.kv_heads, count = rows * all_heads * d;
+    double *x = random_reals(count, 1), *dy = random_reals(count, 1);
+    double *w = random_floats(2 * d, 1), *before = random_floats(2 * d, 1);
+    Sum *want_y = sums_from(NULL, count), *want_dx = sums_from(NULL, count),
+        *want_dw = sums_from(before, 2 * d);
+    for (size_t at = 0; at < count; at += d) {
+        int head = at / d % all_heads, part = head < h.heads ? 0 : d;
+        if (head < h.heads + h.kv_heads)
+            exact_norm(want_y + at, want_dx + at, want_dw + part, x + at, dy + at, w + part, d,
+                       eps);
+        else
+            for (size_t i = at; i < at + d; i++) want_y[i].value = x[i], want_dx[i].value = dy[i];
+    }
+    real *y = blank_reals(count), *dx = upload_reals(dy, count), *device_x = upload_reals(x, count);
+    float *dw = upload_floats(before, 2 * d), *device_w = upload_floats(w, 2 * d);
+    head_norm_forward(y, device_x, device_w, rows, h, eps);
+    head_norm_backward(dx, dw, blank_floats(NORM_PARTIALS * all_heads * d), device_x, device_w,
+                       rows, h, eps);
+    check_reals("y", y, want_y, count);
+    check_reals("dx", dx, want_dx, count);
+    check_floats("dweights", dw, want_dw, 2 * d);
+    case_end();
+}
+
+static void test_families(void) {
+    const int rows[] = {1, 17, 70, test_small ? 300 : 17001};
+    for (int i = 0; i < COUNT(rows); i++) {
+        bias_case(rows[i], width(i % 2 ? 21 : 2100));
+        head_norm_case(rows[i], (Heads){3 - i / 3 * 2, 1, head_size(6 + 14 * i, 32 << i % 3)});
+    }
 }
 
 // ---- Matrix products ----
@@ -529,12 +588,13 @@ static void test_adamw(void) {
 
 int main(int argc, char **argv) {
     const TestGroup groups[] = {
-        {"embed", test_embed, false},   {"norm", test_norm, false},
-        {"matmul", test_matmul, false}, {"rope", test_rope, false},
-        {"swiglu", test_swiglu, false}, {"cross_entropy", test_cross_entropy, false},
-        {"glue", test_glue, false},     {"fill", test_fill, false},
-        {"reduce", test_reduce, false}, {"fixed", test_fixed, false},
-        {"adamw", test_adamw, false},   {"huge", test_huge, true},
+        {"embed", test_embed, false},       {"norm", test_norm, false},
+        {"matmul", test_matmul, false},     {"rope", test_rope, false},
+        {"swiglu", test_swiglu, false},     {"cross_entropy", test_cross_entropy, false},
+        {"families", test_families, false}, {"glue", test_glue, false},
+        {"fill", test_fill, false},         {"reduce", test_reduce, false},
+        {"fixed", test_fixed, false},       {"adamw", test_adamw, false},
+        {"huge", test_huge, true},
     };
     test_main(argc, argv, groups, COUNT(groups));
 }

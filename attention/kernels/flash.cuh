@@ -136,6 +136,9 @@ DEVICE Span keys_of(const Launch &l, int query) {
 // first query whose span ends after the key, to the first whose span starts after it.
 DEVICE Span queries_of(const Launch &l, int key) {
     const Span *spans = l.b.spans;
+    Span first = spans[l.stretch.lo], last = spans[l.stretch.hi - 1];
+    if (last.hi <= key) return {l.stretch.hi, l.stretch.hi}; // away from the diagonal, none do
+    if (last.lo <= key && key < first.hi) return l.stretch;  // or all
     Span found = {l.stretch.lo, l.stretch.lo};
     for (int jump = STRETCH, end = l.stretch.hi; jump > 0; jump /= 2) {
         if (found.lo + jump <= end && spans[found.lo + jump - 1].hi <= key) found.lo += jump;
@@ -211,18 +214,24 @@ struct Softmax {
     template <int D>
     DEVICE void merge(float *out, float *lse, const Task &task, int first,
                       WarpTile<M, D> &sum) const {
+        HeadRows<float> row_lse = task.of(lse, 1);
+        float before[M / 8];
+        UNROLL for (int r = 0; r < M / 8; r++) {
+            before[r] = first + sum.row(r) < task.b.rows ? *row_lse.row(first + sum.row(r)) : 0;
+        }
+        __syncwarp(); // all four threads of a row have read its lse
         UNROLL for (int r = 0; r < M / 8; r++) {
             int row = first + sum.row(r);
-            float *row_lse = task.of(lse, 1).row(row), before = row < task.b.rows ? *row_lse : 0;
-            float added = warp_reduce(total[r], Sum(), 4);
-            __syncwarp(); // all four threads have read lse
+            float added = warp_reduce(total[r], Sum(), 4), new_top = fmaxf(top[r], before[r]);
             if (row >= task.b.rows || added == 0) continue;
-            float new_top = fmaxf(top[r], before);
-            float old_weight = fast_exp2(before - new_top),
+            float old_weight = fast_exp2(before[r] - new_top),
                   new_weight = fast_exp2(top[r] - new_top);
-            float whole = old_weight + added * new_weight;
-            if (lane_index() % 4 == 0) *row_lse = new_top + log2f(whole);
-            sum.merge_row(task.of(out, D).row(row), r, old_weight / whole, new_weight / whole);
+            float whole = old_weight + added * new_weight, *to = task.of(out, D).row(row);
+            if (lane_index() % 4 == 0) *row_lse.row(row) = new_top + log2f(whole);
+            if (old_weight == 0) // as for the first keys, and there is then nothing to read
+                sum.store_row(to, r, new_weight / whole);
+            else
+                sum.merge_row(to, r, old_weight / whole, new_weight / whole);
         }
     }
 };

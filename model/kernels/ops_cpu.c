@@ -55,19 +55,73 @@ static void norm_backward_row(float *restrict dx, float *restrict dweight, const
     }
 }
 
+// A weight's gradient is summed over runs of rows, in parallel, and then over the runs, in order.
+static int run_of(int rows) { return MAX(32, ceil_div(rows, NORM_PARTIALS)); }
+
+static void add_partials(float *total, const float *partials, int rows, int width) {
+    for (int p = 0; p * run_of(rows) < rows; p++)
+        for (int i = 0; i < width; i++) total[i] += partials[(size_t)p * width + i];
+}
+
 void norm_backward(real *dx, float *dweight, float *partials, const real *dy, const real *x,
                    const float *weight, int rows, int dim, float eps) {
-    int run = MAX(32, ceil_div(rows, NORM_PARTIALS)), runs = ceil_div(rows, run);
+    int run = run_of(rows);
 #pragma omp parallel for
-    for (int p = 0; p < runs; p++) {
-        float *partial = memset(partials + (size_t)p * dim, 0, dim * sizeof *partial);
-        for (int row = p * run; row < MIN(rows, (p + 1) * run); row++) {
+    for (int first = 0; first < rows; first += run) {
+        float *partial = memset(partials + (size_t)first / run * dim, 0, dim * sizeof *partial);
+        for (int row = first; row < MIN(rows, first + run); row++) {
             size_t at = (size_t)row * dim;
             norm_backward_row(dx + at, partial, dy + at, x + at, weight, dim, eps);
         }
     }
-    for (int p = 0; p < runs; p++)
-        for (int i = 0; i < dim; i++) dweight[i] += partials[(size_t)p * dim + i];
+    add_partials(dweight, partials, rows, dim);
+}
+
+void bias_forward(real *y, const float *bias, int rows, int width) {
+#pragma omp parallel for
+    for (size_t row = 0; row < (size_t)rows; row++)
+        for (int i = 0; i < width; i++) y[row * width + i] += bias[i];
+}
+
+void bias_backward(float *dbias, float *partials, const real *dy, int rows, int width) {
+    int run = run_of(rows);
+#pragma omp parallel for
+    for (int first = 0; first < rows; first += run) {
+        float *partial = memset(partials + (size_t)first / run * width, 0, width * sizeof *partial);
+        for (int row = first; row < MIN(rows, first + run); row++)
+            for (int i = 0; i < width; i++) partial[i] += dy[(size_t)row * width + i];
+    }
+    add_partials(dbias, partials, rows, width);
+}
+
+void head_norm_forward(real *y, const real *x, const float *weights, int rows, Heads h, float eps) {
+    int d = h.head_dim, all_heads = h.heads + 2 * h.kv_heads;
+#pragma omp parallel for
+    for (size_t v = 0; v < (size_t)rows * all_heads; v++) {
+        int head = v % all_heads;
+        const float *weight = weights + (head >= h.heads) * d;
+        bool is_value = head >= h.heads + h.kv_heads;
+        float r = inverse_rms(x + v * d, d, eps);
+        for (int i = 0; i < d; i++)
+            y[v * d + i] = is_value ? x[v * d + i] : x[v * d + i] * r * weight[i];
+    }
+}
+
+void head_norm_backward(real *dy, float *dweights, float *partials, const real *x,
+                        const float *weights, int rows, Heads h, float eps) {
+    int run = run_of(rows), d = h.head_dim, all_heads = h.heads + 2 * h.kv_heads;
+#pragma omp parallel for
+    for (int first = 0; first < rows; first += run) {
+        float dx[d], *partial = memset(partials + (size_t)first / run * 2 * d, 0, 2 * sizeof dx);
+        for (int row = first; row < MIN(rows, first + run); row++)
+            for (int head = 0; head < h.heads + h.kv_heads; head++) {
+                size_t at = ((size_t)row * all_heads + head) * d, part = (head >= h.heads) * d;
+                norm_backward_row(memset(dx, 0, sizeof dx), partial + part, dy + at, x + at,
+                                  weights + part, d, eps);
+                memcpy(dy + at, dx, sizeof dx);
+            }
+    }
+    add_partials(dweights, partials, rows, 2 * d);
 }
 
 // Turns each pair (i, i + half) of a head by its angle, or back if sign is -1.

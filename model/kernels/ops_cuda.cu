@@ -91,6 +91,8 @@ static __device__ float norm_backward_row(bf16 *dx, const bf16 *dy, const bf16 *
 // A block takes NORM_ROWS rows at a time: first a warp per row for dx, then, while they are still
 // in cache, a thread per column for its part of dweight, the sum of dy x r.
 constexpr int NORM_ROWS = 16;
+static int runs_of(int rows) { return MIN(ceil_div(rows, NORM_ROWS), (int)NORM_PARTIALS); }
+
 static __global__ void norm_backward_kernel(bf16 *dx, float *partials, const bf16 *dy,
                                             const bf16 *x, const float *weight, int rows, int dim,
                                             float eps) {
@@ -129,10 +131,99 @@ static __global__ void add_partials_kernel(size_t dim, float *total, const float
 
 void norm_backward(real *dx, float *dweight, float *partials, const real *dy, const real *x,
                    const float *weight, int rows, int dim, float eps) {
-    int blocks = MIN(ceil_div(rows, NORM_ROWS), (int)NORM_PARTIALS);
+    int blocks = runs_of(rows);
     launch(norm_backward_kernel, blocks, BLOCK, NORM_ROWS * sizeof(float), dx, partials, dy, x,
            weight, rows, dim, eps);
     launch_each(add_partials_kernel, dim, dweight, partials, blocks);
+}
+
+// ---- Biases, and the norm of each head ----
+// Going backward, a thread takes eight columns of every `runs`-th row, and leaves its part of the
+// weight's gradient in partials[runs][width].
+
+static __global__ void bias_kernel(size_t eights, bf16 *y, const float *bias, int width) {
+    size_t at = 8 * thread_index();
+    if (at < 8 * eights) store(y + at, load(y + at) + load(bias + at % width));
+}
+
+void bias_forward(real *y, const float *bias, int rows, int width) {
+    launch_each(bias_kernel, (size_t)rows * width / 8, y, bias, width);
+}
+
+static __global__ void bias_backward_kernel(size_t eights, float *partials, const bf16 *dy,
+                                            size_t count) {
+    if (thread_index() >= eights) return;
+    Eight sum = {};
+    for (size_t at = 8 * thread_index(); at < count; at += 8 * eights) sum = sum + load(dy + at);
+    store(partials + 8 * thread_index(), sum);
+}
+
+void bias_backward(float *dbias, float *partials, const real *dy, int rows, int width) {
+    launch_each(bias_backward_kernel, (size_t)runs_of(rows) * width / 8, partials, dy,
+                (size_t)rows * width);
+    launch_each(add_partials_kernel, width, dbias, partials, runs_of(rows));
+}
+
+// head_dim / 8 neighbouring lanes share a head. Lanes with nothing to do still join the shuffles.
+static __device__ float head_mean(Eight a, Eight b, Heads h) {
+    float dot = 0;
+    for (int j = 0; j < 8; j++) dot += a[j] * b[j];
+    return warp_reduce(dot, Sum(), h.head_dim / 8) / h.head_dim;
+}
+
+// The weights of the eight from `at` on, or NULL in a value.
+static __device__ const float *head_weights(const float *weights, size_t at, Heads h) {
+    int head = at / h.head_dim % (h.heads + 2 * h.kv_heads);
+    return head >= h.heads + h.kv_heads
+               ? nullptr
+               : weights + (head >= h.heads) * h.head_dim + at % h.head_dim;
+}
+
+static __global__ void head_norm_kernel(size_t eights, bf16 *y, const bf16 *x, const float *weights,
+                                        Heads h, float eps) {
+    size_t at = 8 * thread_index();
+    Eight v = at < 8 * eights ? load(x + at) : Eight{};
+    float r = rsqrtf(head_mean(v, v, h) + eps);
+    if (at >= 8 * eights) return;
+    if (const float *mine = head_weights(weights, at, h)) {
+        Eight w = load(mine);
+        for (int j = 0; j < 8; j++) v[j] = v[j] * r * w[j];
+    }
+    store(y + at, v);
+}
+
+void head_norm_forward(real *y, const real *x, const float *weights, int rows, Heads h, float eps) {
+    launch_each(head_norm_kernel, (size_t)rows * (h.heads + 2 * h.kv_heads) * h.head_dim / 8, y, x,
+                weights, h, eps);
+}
+
+static __global__ void head_norm_backward_kernel(size_t eights, bf16 *dy, float *partials,
+                                                 const bf16 *x, const float *weights, size_t count,
+                                                 Heads h, float eps) {
+    size_t offset = 8 * thread_index();
+    const float *mine = offset < 8 * eights ? head_weights(weights, offset, h) : nullptr;
+    Eight w = mine ? load(mine) : Eight{}, sum = {};
+    for (size_t first = 0; first < count; first += 8 * eights) {
+        bool live = mine && first + offset < count;
+        Eight v = {}, g = {};
+        if (live) v = load(x + first + offset), g = load(dy + first + offset);
+        float r = rsqrtf(head_mean(v, v, h) + eps);
+        for (int j = 0; j < 8; j++) sum[j] += g[j] * v[j] * r, g[j] *= w[j];
+        float along_x = r * r * head_mean(g, v, h);
+        for (int j = 0; j < 8; j++) g[j] = r * (g[j] - v[j] * along_x);
+        if (live) store(dy + first + offset, g);
+    }
+    if (offset < 8 * eights) store(partials + offset, sum);
+}
+
+void head_norm_backward(real *dy, float *dweights, float *partials, const real *x,
+                        const float *weights, int rows, Heads h, float eps) {
+    int runs = runs_of(rows), d = h.head_dim, width = (h.heads + 2 * h.kv_heads) * d;
+    launch_each(head_norm_backward_kernel, (size_t)runs * width / 8, dy, partials, x, weights,
+                (size_t)rows * width, h, eps);
+    launch_each(add_partials_kernel, width, partials, partials + width, runs - 1); // over the runs
+    launch_each(add_partials_kernel, d, dweights, partials, h.heads);              // and the heads
+    launch_each(add_partials_kernel, d, dweights + d, partials + h.heads * d, h.kv_heads);
 }
 
 // ---- RoPE: a thread for eight pairs of one head ----

@@ -89,12 +89,12 @@ AttentionSolution reference_attention(AttentionProblem a) {
     return s;
 }
 
-bool *reference_mask(const int *tokens, int length, int doc_token) {
+bool *reference_mask(const int *tokens, int length, int doc_token, int reach) {
     bool *visible = case_alloc((size_t)length * length, sizeof *visible);
     for (int query = 0; query < length; query++)
         for (int key = query; key >= 0; key--) {
             visible[(size_t)query * length + key] = true;
-            if (tokens[key] == doc_token) break;
+            if (tokens[key] == doc_token || query - key + 1 == reach) break;
         }
     return visible;
 }
@@ -110,9 +110,10 @@ typedef struct {
     char prefix[32]; // of the names of the tensors in use
 } Decoder;
 
-static const double *weight(const Decoder *m, const char *name, int rows, int cols) {
+static const double *tensor(const Decoder *m, const char *name, const char *kind, int rows,
+                            int cols) {
     char full[96];
-    snprintf(full, sizeof full, "%s%s.weight", m->prefix, name);
+    snprintf(full, sizeof full, "%s%s.%s", m->prefix, name, kind);
     for (int i = 0; i < m->params->tensor_count; i++) {
         const Tensor *t = &m->params->tensors[i];
         if (strcmp(t->name, full) == 0 && t->rows == rows && t->cols == cols)
@@ -122,7 +123,7 @@ static const double *weight(const Decoder *m, const char *name, int rows, int co
 }
 
 static double *linear(const Decoder *m, const char *name, const double *x, int in, int out) {
-    const double *w = weight(m, name, out, in);
+    const double *w = tensor(m, name, "weight", out, in);
     double *y = case_alloc((size_t)m->length * out, sizeof *y);
     for (size_t t = 0; t < (size_t)m->length; t++)
         for (size_t o = 0; o < (size_t)out; o++)
@@ -130,15 +131,31 @@ static double *linear(const Decoder *m, const char *name, const double *x, int i
     return y;
 }
 
-static double *normalized(const Decoder *m, const char *name, const double *x) {
-    int dim = m->config->dim;
-    const double *w = weight(m, name, 1, dim);
-    double *y = case_alloc((size_t)m->length * dim, sizeof *y);
-    for (int t = 0; t < m->length; t++, x += dim) {
+// Each token has `count` vectors of `dim`.
+static double *each_normalized(const Decoder *m, const char *name, const double *x, int count,
+                               int dim) {
+    const double *w = tensor(m, name, "weight", 1, dim);
+    double *y = case_alloc((size_t)m->length * count * dim, sizeof *y);
+    for (int t = 0; t < m->length * count; t++, x += dim) {
         double rms = sqrt(dot(x, x, dim).value / dim + m->config->norm_eps);
         for (int i = 0; i < dim; i++) y[t * dim + i] = x[i] / rms * w[i];
     }
     return y;
+}
+
+static double *normalized(const Decoder *m, const char *name, const double *x) {
+    return each_normalized(m, name, x, 1, m->config->dim);
+}
+
+// Qwen2 adds a bias, and Qwen3 normalizes queries and keys.
+static double *projected(const Decoder *m, const char *name, const char *norm, const double *x,
+                         int heads) {
+    const Config *c = m->config;
+    int width = heads * c->head_dim;
+    double *y = linear(m, name, x, c->dim, width);
+    const double *bias = c->family == QWEN2 ? tensor(m, name, "bias", 1, width) : NULL;
+    for (int i = 0; bias && i < m->length * width; i++) y[i] += bias[i % width];
+    return c->family == QWEN3 && norm ? each_normalized(m, norm, y, heads, c->head_dim) : y;
 }
 
 double reference_rope_angle(const Config *config, int64_t position, int pair) {
@@ -149,9 +166,9 @@ double reference_rope_angle(const Config *config, int64_t position, int pair) {
     // Llama 3 leaves short waves alone, slows long ones down, and blends those between.
     double wavelength = 2 * M_PI * pow(r->theta, 2.0 * pair / config->head_dim);
     double turns = r->original_context / wavelength;
-    if (turns > r->high_freq_factor) return angle;
-    if (turns < r->low_freq_factor) return angle / r->factor;
-    double blend = (turns - r->low_freq_factor) / (r->high_freq_factor - r->low_freq_factor);
+    if (turns > r->fast) return angle;
+    if (turns < r->slow) return angle / r->factor;
+    double blend = (turns - r->slow) / (r->fast - r->slow);
     return blend * angle + (1 - blend) * angle / r->factor;
 }
 
@@ -172,9 +189,11 @@ static double *rotated(const Decoder *m, double *x, int heads) {
 static double *self_attention(const Decoder *m, const double *x) {
     const Config *c = m->config;
     int d = c->head_dim, q_width = c->heads * d, k_width = c->kv_heads * d, length = m->length;
-    double *q = rotated(m, linear(m, "self_attn.q_proj", x, c->dim, q_width), c->heads);
-    double *k = rotated(m, linear(m, "self_attn.k_proj", x, c->dim, k_width), c->kv_heads);
-    double *v = linear(m, "self_attn.v_proj", x, c->dim, k_width);
+    double *q =
+        rotated(m, projected(m, "self_attn.q_proj", "self_attn.q_norm", x, c->heads), c->heads);
+    double *k = rotated(m, projected(m, "self_attn.k_proj", "self_attn.k_norm", x, c->kv_heads),
+                        c->kv_heads);
+    double *v = projected(m, "self_attn.v_proj", NULL, x, c->kv_heads);
     double *kv = case_alloc((size_t)length * 2 * k_width, sizeof *kv);
     for (int i = 0; i < length * k_width; i++) {
         kv[i / d * 2 * d + i % d] = k[i];
@@ -197,9 +216,11 @@ static double *feed_forward(const Decoder *m, const double *x) {
 
 double *reference_losses(const Config *config, const Params *params, const double *weights,
                          const int *window, int length, int doc_token) {
-    Decoder m = {config, params, weights, length, reference_mask(window, length, doc_token), ""};
+    Decoder m = {
+        config, params, weights, length, reference_mask(window, length, doc_token, config->reach),
+        ""};
     int dim = config->dim, vocab = config->vocab;
-    const double *table = weight(&m, "model.embed_tokens", vocab, dim);
+    const double *table = tensor(&m, "model.embed_tokens", "weight", vocab, dim);
     double *x = case_alloc((size_t)length * dim, sizeof *x);
     for (int i = 0; i < length * dim; i++) x[i] = table[(size_t)window[i / dim] * dim + i % dim];
 
