@@ -3,11 +3,14 @@ one for each case of tests/fixtures/reference. transformers-check runs it."""
 
 import json
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import torch
-import transformers
+
+sys.modules["kernels"] = None  # optional, and made for version 5 alone
+import transformers  # noqa: E402
 
 ROOT = Path(__file__).resolve().parents[2]
 REFERENCE = ROOT / "tests/fixtures/reference"
