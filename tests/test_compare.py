@@ -116,6 +116,9 @@ def test_a_log_that_an_editor_saved_and_a_missing_run_json(first, tmp_path):
         ("log.jsonl", b'{"step": 5}', "a loss"),
         ("log.jsonl", b"\xff\xfe", "UTF-8"),
         ("run.json", b"}", "JSON"),
+        pytest.param("log.jsonl", b"[" * 100000, "nested", id="bottomless"),
+        pytest.param("log.jsonl", b'{"a":' * 500 + b"1" + b"}" * 500, "nested", id="deep"),
+        pytest.param("log.jsonl", b'{"step": 5, "loss": %d}' % 10**400, "a number", id="huge"),
     ],
 )
 def test_damaged_files_are_named(first, tmp_path, name, tail, cause):
@@ -150,6 +153,15 @@ def test_plots(first, tmp_path):
     assert path.read_bytes().startswith(PNG)
     output = compare(first, first, "--plot", tmp_path / "absent" / "a.png", status=2, python=python)
     assert "--plot" in error_line(output)
+
+
+def test_names_stay_text(tmp_path):
+    pytest.importorskip("matplotlib", reason="--plot needs matplotlib")
+    runs = [write_run(tmp_path / "$^$" / name) for name in ("$\\frac$", "_base", "a$b$")]
+    path = tmp_path / "curves.svg"
+    compare(*runs, "--beside", *runs, "--plot", path, status=0, python=[sys.executable])
+    assert all(f"<!-- {run.name} -->" in path.read_text() for run in runs)
+    assert "a?b/log.jsonl" in error_line(compare(runs[0], tmp_path / "a\nb", status=2))
 
 
 def reproduce(arguments, status):
