@@ -30,6 +30,7 @@ static Step train_step(Run *r, int64_t first) {
     double start = seconds_now();
     double flops = accumulate(r, &r->data, first, r->o.batch, true);
     Totals totals = gradients_reduce(&m->grads); // the all-reduce
+    inputs_check(r);
     if (!isfinite(totals.loss) || !isfinite(totals.grad_norm) || totals.out_of_range)
         run_diverged(r, totals, first);
     // The same gradients meet the same weights on every rank, so the weights stay the same.
@@ -41,15 +42,13 @@ static Step train_step(Run *r, int64_t first) {
 static float validate(Run *r) {
     accumulate(r, &r->val, 0, r->val_windows, false);
     Totals totals = gradients_reduce_loss(&r->model.grads);
-    return totals.out_of_range ? NAN : totals.loss;
+    return inputs_missed(r) || totals.out_of_range ? NAN : totals.loss;
 }
 
 static void train(Run *r) {
     const Options *o = &r->o;
-    inputs_check(r, &r->val, 0, r->val_windows);
     while (r->step < r->last_step) {
         int64_t first = (int64_t)r->step * o->batch;
-        inputs_check(r, &r->data, first, o->batch);
         if (o->trace && r->step + 1 == r->last_step) trace_start();
         Step step = train_step(r, first);
         trace_stop();

@@ -1,8 +1,6 @@
 #include "checkpoint/checkpoint.h"
 
-#include <dirent.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "checkpoint/safetensors.h"
 
@@ -14,29 +12,18 @@ enum { FORMAT_VERSION = 1 };
 #define MEAN "adamw.mean"
 #define VARIANCE "adamw.variance"
 
-// The next file that needs a checksum, or NULL.
-static const char *next_file(DIR *folder) {
-    for (struct dirent *entry; (entry = readdir(folder));) {
-        const char *name = entry->d_name;
-        if (strcmp(name, ".") != 0 && strcmp(name, "..") != 0 && strcmp(name, CHECKSUMS) != 0)
-            return name;
-    }
-    return NULL;
-}
-
-static const char *write_checksums(const char *path) {
-    DIR *folder = opendir(path);
-    if (!folder) return os_problem(true);
+static const char *write_checksums(const char *folder) {
+    Paths names = model_files(folder);
     json_t *sums = json_object();
-    const char *error = NULL;
-    for (const char *name; !error && (name = next_file(folder));) {
+    const char *error = names.count ? NULL : "its folder cannot be listed";
+    for (int i = 0; i < names.count && !error; i++) {
         uint64_t sum = 0;
-        error = file_checksum(&sum, path_in(path, name).text);
-        json_object_set_new(sums, name, hash_json(sum));
+        error = file_checksum(&sum, path_in(folder, names.paths[i]).text);
+        json_object_set_new(sums, names.paths[i], hash_json(sum));
     }
-    error = error ?: object_write(path_in(path, CHECKSUMS).text, sums);
+    error = error ?: object_write(path_in(folder, CHECKSUMS).text, sums);
     json_decref(sums);
-    closedir(folder);
+    paths_free(names);
     return error;
 }
 
@@ -118,11 +105,11 @@ bool checkpoint_is_ours(const char *path, int step) {
     bool ours = !lstat(path, &status) && S_ISDIR(status.st_mode) &&
                 !read_state(&settings, path, step) &&
                 !object_read(&sums, path_in(path, CHECKSUMS).text);
-    DIR *folder = ours ? opendir(path) : NULL;
-    for (const char *name; folder && (name = next_file(folder));)
-        ours &= json_object_get(sums, name) != NULL;
-    if (folder) closedir(folder);
+    Paths names = model_files(path);
+    for (int i = 0; i < names.count; i++)
+        ours &= json_object_get(sums, names.paths[i]) || !strcmp(names.paths[i], CHECKSUMS);
+    paths_free(names);
     json_decref(settings);
     json_decref(sums);
-    return ours && folder;
+    return ours;
 }

@@ -4,14 +4,15 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/safetensors.h"
 
-enum { VOCABULARY_FILES = 3 }; // any of the first three makes a tokenizer
-static const char *const COMPANIONS[COMPANION_FILES] = {
-    "tokenizer.json",        "tokenizer.model",         "vocab.json",         "merges.txt",
-    "added_tokens.json",     "special_tokens_map.json", "chat_template.json", "chat_template.jinja",
-    "tokenizer_config.json", "generation_config.json"};
+#define WEIGHTS "model.safetensors"
+#define INDEX "model.safetensors.index.json"
 
 static bool holds(const char *folder, const char *name) {
     return path_exists(path_in(folder, name).text);
+}
+
+bool holds_model(const char *folder) {
+    return holds(folder, "config.json") && (holds(folder, WEIGHTS) || holds(folder, INDEX));
 }
 
 static void check(const char *error, const char *folder, const char *name) {
@@ -32,10 +33,11 @@ Source source_open(const char *folder) {
                    "hf download NAME --local-dir FOLDER",
                    folder);
         if (!holds(folder, "config.json") && holds(folder, "latest"))
-            refuse("--init %s is a run, not a model; use --init %s/latest", folder, folder);
+            refuse("--init %s is a run, not a model; use --init %s", folder,
+                   quoted(path_in(folder, "latest").text).text);
         s.json = read_object(folder, "config.json");
         check(config_from_json(&s.config, s.json), folder, "config.json");
-        for (int i = 0; i < VOCABULARY_FILES; i++) s.has_tokenizer |= holds(folder, COMPANIONS[i]);
+        s.has_tokenizer = holds_tokenizer(folder);
     }
     ranks_broadcast(&s.config, sizeof s.config);
     s.has_tokenizer = ranks_any(s.has_tokenizer);
@@ -90,7 +92,7 @@ static void refuse_strays(const Safetensors *s, const Params *params, const char
 
 // Refuses a folder whose tensors are not exactly those of params.
 static Safetensors open_weights(const char *folder, const Params *params) {
-    const char *single = "model.safetensors", *index = "model.safetensors.index.json";
+    const char *single = WEIGHTS, *index = INDEX;
     Safetensors s = {0};
     if (holds(folder, single))
         check(safetensors_open(&s, path_in(folder, single).text), folder, single);
@@ -139,29 +141,25 @@ static uint64_t sample_hash(const char *folder, const Params *params) {
     return hash;
 }
 
-void source_keep(Source *s, const Params *params) {
+void source_keep(Source *s, const Params *params, int seq_len) {
     s->hash = sample_hash(s->folder, params);
-    for (int i = 0; i < COMPANION_FILES; i++) {
-        if (!holds(s->folder, COMPANIONS[i])) continue;
-        Bytes file;
-        check(file_map(&file, path_in(s->folder, COMPANIONS[i]).text), s->folder, COMPANIONS[i]);
-        if (file_disguise(file))
-            check(problem("it %s", file_disguise(file)), s->folder, COMPANIONS[i]);
-        s->files[i] = (Bytes){host_alloc(file.size, 1), file.size};
-        if (file.size) memcpy(s->files[i].data, file.data, file.size);
-        file_unmap(file);
-    }
+    companions_keep(&s->companions, s->folder, seq_len);
+}
+
+void source_adopt_tokenizer(Source *s, const char *folder, int seq_len) {
+    companions_keep(&s->companions, folder, seq_len);
+    object_read(&s->special_ids, path_in(folder, "generation_config.json").text);
 }
 
 const char *model_export(const char *folder, const Params *params, const Config *config,
                          int seq_len, const Source *source) {
     json_t *json = config_to_json(config, source->json, seq_len);
+    json_object_del(json, "transformers_weights"); // it names a file that is not written here
+    raise_limits(json, seq_len);
+    if (source->special_ids) json_object_update(json, source->special_ids);
     const char *error = object_write(path_in(folder, "config.json").text, json);
     json_decref(json);
-    for (int i = 0; i < COMPANION_FILES && !error; i++)
-        if (source->files[i].data)
-            error = file_write(path_in(folder, COMPANIONS[i]).text, source->files[i]);
     return error
-               ?: safetensors_save(path_in(folder, "model.safetensors").text, params->master,
-                                   params);
+               ?: companions_write(&source->companions, folder)
+               ?: safetensors_save(path_in(folder, WEIGHTS).text, params->master, params);
 }

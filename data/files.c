@@ -1,5 +1,6 @@
 // Finds the files behind a flag's paths.
 #include <errno.h>
+#include <fnmatch.h>
 #include <fts.h>
 #include <glob.h>
 #include <stdlib.h>
@@ -12,17 +13,58 @@ static NORETURN void unreadable(const char *flag, const char *path, int error_nu
            strerror(error_number));
 }
 
-static void add_tree(Paths *found, const char *flag, char *root) {
+typedef struct {
+    const char *flag;
+    Paths found;
+    int argument;
+    json_t *taken; // for each file's identity, the argument that first led to it
+    bool any;      // has this argument led to anything, even to what is passed over?
+} Search;
+
+bool belongs_to_run(const char *path) {
+    const char *name = basename(path);
+    return !fnmatch("@(run.json|log.jsonl|latest|step-+([0-9])|diverged-+([0-9]))", name,
+                    FNM_EXTMATCH) &&
+           path_exists(text_of("%.*s.lock", (int)(name - path), path).text);
+}
+
+Text path_beside(const char *path, const char *suffix, const char *other) {
+    int stem = (int)strlen(path) - (int)strlen(suffix);
+    if (stem < 0 || strcmp(path + stem, suffix) != 0) return (Text){""};
+    return text_of("%.*s%s", stem, path, other);
+}
+
+// What Megatron and datatrove write beside their tokens.
+static bool is_index(const char *path) {
+    return path_exists(path_beside(path, ".idx", ".bin").text) ||
+           path_exists(path_beside(path, ".ds.index", ".ds").text) ||
+           path_exists(path_beside(path, ".ds.metadata", ".ds").text);
+}
+
+// Two arguments may spell one file. Links inside one folder or glob repeat it on purpose.
+static void add_file(Search *s, const FTSENT *file) {
+    const struct stat *status = file->fts_statp;
+    Text identity = text_of("%ju %ju", (uintmax_t)status->st_dev, (uintmax_t)status->st_ino);
+    const json_t *first = json_object_get(s->taken, identity.text);
+    if (is_index(file->fts_path) || (first && json_integer_value(first) != s->argument)) return;
+    json_object_set_new(s->taken, identity.text, json_integer(s->argument));
+    APPEND(s->found.paths, s->found.count) = strdup(file->fts_path);
+}
+
+static void add_tree(Search *s, char *root) {
+    const char *flag = s->flag;
     FTS *tree = fts_open((char *[]){root, NULL}, FTS_LOGICAL | FTS_NOCHDIR, NULL);
     if (!tree) unreadable(flag, root, errno);
     for (FTSENT *entry; (entry = fts_read(tree));) {
         const char *path = entry->fts_path;
-        if (entry->fts_level > 0 && entry->fts_name[0] == '.') {
+        bool hidden = entry->fts_level > 0 && entry->fts_name[0] == '.';
+        s->any |= !hidden && entry->fts_info != FTS_D && entry->fts_info != FTS_DP;
+        if (hidden || belongs_to_run(path)) {
             fts_set(tree, entry, FTS_SKIP);
             continue;
         }
         switch (entry->fts_info) {
-        case FTS_F: APPEND(found->paths, found->count) = strdup(path); break;
+        case FTS_F: add_file(s, entry); break;
         case FTS_D:
             if (path_exists(path_in(path, "train/.").text) &&
                 path_exists(path_in(path, "val/.").text))
@@ -42,15 +84,17 @@ static void add_tree(Paths *found, const char *flag, char *root) {
 }
 
 // A name that exists is taken as it is, even if it looks like a glob.
-static void add_matches(Paths *found, const char *flag, char *path) {
+static void add_matches(Search *s, char *path) {
     if (path_exists(path) || !strpbrk(path, "*?[{~")) {
-        add_tree(found, flag, path);
+        bool prefix = !path_exists(path) && path_exists(path_beside(path, "", ".idx").text);
+        Text megatron = path_beside(path, "", ".bin"); // which names its pairs by their prefix
+        add_tree(s, prefix ? megatron.text : path);
         return;
     }
     glob_t matches;
     if (glob(path, GLOB_BRACE | GLOB_TILDE, NULL, &matches))
-        refuse("%s %s matches no file; check the path", flag, path);
-    for (size_t i = 0; i < matches.gl_pathc; i++) add_tree(found, flag, matches.gl_pathv[i]);
+        refuse("%s %s matches no file; check the path", s->flag, path);
+    for (size_t i = 0; i < matches.gl_pathc; i++) add_tree(s, matches.gl_pathv[i]);
     globfree(&matches);
 }
 
@@ -59,13 +103,15 @@ static int by_name(const void *a, const void *b) {
 }
 
 Paths files_find(const char *flag, Paths given) {
-    Paths found = {0};
-    for (int i = 0; i < given.count; i++) {
-        int before = found.count;
-        add_matches(&found, flag, given.paths[i]);
-        if (found.count == before)
-            refuse("%s %s is an empty folder; give one with data files", flag, given.paths[i]);
+    Search s = {.flag = flag, .taken = json_object()};
+    for (; s.argument < given.count; s.argument++) {
+        char *path = given.paths[s.argument];
+        s.any = belongs_to_run(path);
+        add_matches(&s, path);
+        if (!s.any) refuse("%s %s is an empty folder; give one with data files", flag, path);
     }
+    json_decref(s.taken);
+    Paths found = s.found;
     if (found.count) qsort(found.paths, found.count, sizeof *found.paths, by_name);
     int kept = 0;
     for (int i = 0; i < found.count; i++) {

@@ -6,9 +6,6 @@
 #include <string.h>
 #include <strings.h>
 
-enum { SNIFF_BYTES = 1 << 16 }; // how much of a file without a header decides what it is
-
-#define UTF8_BOM "\xef\xbb\xbf"
 #define NPY_MAGIC "\x93NUMPY"
 #define NPY_ADVICE "save it with numpy.save(path, tokens.astype('<u4').ravel())"
 
@@ -40,8 +37,16 @@ static const char *check_count(const TokenFormat *format, int64_t size) {
 // ---- llm.c's token files: 256 int32 words, then the tokens ----
 
 enum { HEADER_BYTES = 1024, MAGIC_16 = 20240520, MAGIC_32 = 20240801 };
-enum { WORD_MAGIC, WORD_VERSION, WORD_COUNT, WORD_TAG, WORD_VOCAB };
-enum { VOCAB_TAG = 0x62636f76 }; // "vocb": llm.c leaves these two words zero, prepare.py fills them
+enum {
+    WORD_MAGIC,
+    WORD_VERSION,
+    WORD_COUNT,
+    WORD_TAG,
+    WORD_VOCAB,
+    WORD_DOC_TOKEN,
+    WORD_FINGERPRINT
+};
+enum { VOCAB_TAG = 0x62636f76 }; // "vocb": prepare.py fills the words from here on, llm.c does not
 
 static int word(const uint8_t *header, int index) {
     return (int32_t)little_endian(header + 4 * index, 4);
@@ -73,11 +78,15 @@ static const char *parse_llmc(TokenFormat *format, const uint8_t *bytes, int64_t
     *format = (TokenFormat){.kind = wide ? KIND_LLMC_32 : KIND_LLMC_16,
                             .offset = HEADER_BYTES,
                             .count = (uint32_t)word(bytes, WORD_COUNT),
-                            .width = wide ? 4 : 2,
-                            .vocab = tagged ? word(bytes, WORD_VOCAB) : 0};
-    if (tagged && (format->vocab < 1 || format->vocab > TOKEN_VOCAB_LIMIT))
-        return problem("has a damaged header, with a vocabulary of %d; write it again",
-                       format->vocab);
+                            .width = wide ? 4 : 2};
+    Origin origin = {word(bytes, WORD_VOCAB), word(bytes, WORD_DOC_TOKEN),
+                     little_endian(bytes + 4 * WORD_FINGERPRINT, 8)};
+    if (tagged && (origin.vocab > TOKEN_VOCAB_LIMIT || origin.doc_token < 0 ||
+                   origin.doc_token >= origin.vocab))
+        return problem("has a damaged header, with a vocabulary of %d and the document token %d; "
+                       "write it again",
+                       origin.vocab, origin.doc_token);
+    if (tagged) format->origin = origin;
     return check_count(format, size);
 }
 
@@ -135,37 +144,77 @@ static const char *parse_npy(TokenFormat *format, const uint8_t *bytes, int64_t 
     return parse_npy_dict(format, dict) ?: check_count(format, size);
 }
 
+// ---- Megatron's .idx: a header, each sequence's length as int32, then its offset as int64 ----
+
+const char *format_parse_megatron(TokenFormat *format, Bytes index, int64_t size) {
+    enum { VERSION_AT = 9, TYPE_AT = 17, COUNT_AT = 18, FAIRSEQ_BYTES = 26, MEGATRON_BYTES = 34 };
+    static const int widths[] = {[1] = 1, [3] = -2, [4] = -4, [5] = -8, [8] = 2}; // < 0: signed
+    const char *damaged = "has a truncated or damaged .idx; copy it again, or give --token-type";
+    if (index.size < MEGATRON_BYTES || little_endian(index.data + VERSION_AT, 8) != 1)
+        return damaged;
+    int type = index.data[TYPE_AT], width = type < COUNT(widths) ? widths[type] : 0;
+    if (!width) return problem("has the unknown type %d in its .idx; give --token-type", type);
+    uint64_t count = little_endian(index.data + COUNT_AT, 8);
+    if (count == 0 || count > index.size) return damaged;
+    size_t header = index.size == FAIRSEQ_BYTES + 12 * count ? FAIRSEQ_BYTES : MEGATRON_BYTES;
+    if (index.size < header + 12 * count) return damaged;
+    uint64_t last_length = little_endian(index.data + header + 4 * count - 4, 4),
+             last_offset = little_endian(index.data + header + 12 * count - 8, 8);
+    if (last_offset >> 62) return damaged;
+    *format = (TokenFormat){.kind = KIND_MEGATRON, .width = abs(width), .is_signed = width < 0};
+    format->count = last_offset / format->width + last_length;
+    return check_count(format, size);
+}
+
 // ---- Files without a header ----
 
-static bool is_plain(uint8_t byte) { return (byte >= ' ' && byte <= '~') || isspace(byte); }
+#define TYPE_ADVICE "give --token-type uint16, uint32, int32 or int64"
 
-// Any bytes are valid uint16, so look for the two likely mistakes.
-static const char *parse_headerless(TokenFormat *format, const uint8_t *bytes, int64_t size) {
-    int sniffed = MIN(size, SNIFF_BYTES), plain = 0, wide = 0;
-    for (int i = 0; i < sniffed; i++) plain += is_plain(bytes[i]);
-    for (int i = 0; i + 4 <= sniffed; i += 4)
-        wide += little_endian(bytes + i, 2) > 3 && little_endian(bytes + i + 2, 2) <= 3;
-    if (sniffed >= 64 && plain == sniffed)
-        return "is text, though .bin stands for 16-bit tokens; if text is meant, name it .txt";
-    if (sniffed >= 256 && 4 * wide > 0.9 * sniffed)
-        return "looks like 32-bit tokens, but a .bin with no header is read as uint16; " NPY_ADVICE;
-    if (size % 2)
-        return "has no header and an odd number of bytes, so it is truncated or not uint16; copy "
-               "it again, or " NPY_ADVICE;
-    *format = (TokenFormat){.kind = KIND_HEADERLESS, .count = size / 2, .width = 2};
+// The upper 16 bits of a wider token are 3 at most, or all ones in padding like -100.
+static bool looks_wider(Bytes start) {
+    int used[2] = {0}, large[2] = {0}; // among the lower halves, and the upper
+    for (size_t i = 0; i < start.size / 2; i++) {
+        int half = little_endian(start.data + 2 * i, 2);
+        used[i % 2] += half != 0;
+        large[i % 2] += half > 3 && half != 0xffff;
+    }
+    return (used[0] >= 16 && !used[1]) || (large[0] >= 32 && 10 * large[1] < large[0]);
+}
+
+// Any bytes are valid tokens, so look for the likely mistakes.
+static const char *parse_raw(TokenFormat *format, Bytes start, int64_t size, TokenType type) {
+    size_t plain = 0;
+    for (size_t i = 0; i < start.size; i++)
+        plain += isprint(start.data[i]) || isspace(start.data[i]);
+    if (plain >= 64 && plain == start.size)
+        return "is text, but .bin and --token-type stand for tokens; if text is meant, name it "
+               ".txt and give no --token-type";
+    if (type == TYPE_UNSTATED && looks_wider(start))
+        return "looks like 32-bit or 64-bit tokens, but has no header to say so; " TYPE_ADVICE;
+    int width = type == TYPE_INT64 ? 8 : type > TYPE_UINT16 ? 4 : 2;
+    if (size % width)
+        return problem("has no header and an odd number of bytes for tokens of %d each; copy it "
+                       "again, or " TYPE_ADVICE,
+                       width);
+    *format = (TokenFormat){
+        .kind = KIND_RAW, .count = size / width, .width = width, .is_signed = type >= TYPE_INT32};
     return NULL;
 }
 
+// Two lines that open an object, or one that outruns the start.
 static bool is_json_lines(Bytes start, const char *name) {
     if (has_suffix(name, ".jsonl") || has_suffix(name, ".ndjson")) return true;
-    bool object = starts_with(start, "{\"") || starts_with(start, UTF8_BOM "{\"");
-    if (!object || has_suffix(name, ".txt")) return false;
-    return memmem(start.data, start.size, "}\n{\"", 4) ||
-           memmem(start.data, start.size, "}\r\n{\"", 5);
+    char text[SNIFF_BYTES + 1] = "";
+    Bytes body = without_bom(start);
+    if (body.size) memcpy(text, body.data, body.size);
+    const char *at = text + strspn(text, " \t\r\n");
+    if (has_suffix(name, ".txt") || *at != '{' || at[1 + strspn(at + 1, " ")] != '"') return false;
+    at += strcspn(at, "\n");
+    at += strspn(at, " \t\r\n");
+    return *at == '{' || (!*at && start.size == SNIFF_BYTES);
 }
 
-static const char *parse_text(TokenFormat *format, Bytes file, const char *name) {
-    Bytes start = {file.data, MIN(file.size, SNIFF_BYTES)};
+static const char *parse_text(TokenFormat *format, Bytes start, int64_t size, const char *name) {
     if (is_json_lines(start, name))
         return "is JSON Lines; make shards of its text with data/prepare.py FILE --out DIR";
     if (starts_with(start, "\xff\xfe") || starts_with(start, "\xfe\xff"))
@@ -174,45 +223,48 @@ static const char *parse_text(TokenFormat *format, Bytes file, const char *name)
     const uint8_t *nul = start.size ? memchr(start.data, 0, start.size) : NULL;
     if (nul)
         return problem("is UTF-16, or a binary file of no known kind (byte %td is NUL); give UTF-8 "
-                       "text, llm.c shards, .npy, or uint16 tokens in a file named .bin",
+                       "text, llm.c shards or .npy, or for bare tokens " TYPE_ADVICE,
                        nul - start.data);
-    *format = (TokenFormat){.kind = KIND_TEXT, .count = file.size, .width = 1};
+    *format = (TokenFormat){.kind = KIND_TEXT, .count = size, .width = 1};
     return NULL;
 }
 
 // ---- Telling them apart ----
 
-const char *format_parse(TokenFormat *format, Bytes file, const char *name) {
-    if (file_disguise(file)) return file_disguise(file);
-    if (starts_with(file, NPY_MAGIC)) return parse_npy(format, file.data, file.size);
-    if (has_llmc_header(file.data, file.size)) return parse_llmc(format, file.data, file.size);
+const char *format_parse(TokenFormat *format, Bytes start, int64_t size, const char *name,
+                         TokenType type) {
+    if (file_disguise(start)) return file_disguise(start);
+    if (starts_with(start, MEGATRON_MAGIC))
+        return "is a Megatron index; give the .bin that goes beside it";
+    if (starts_with(start, NPY_MAGIC)) return parse_npy(format, start.data, size);
+    if (has_llmc_header(start.data, size)) return parse_llmc(format, start.data, size);
 
-    bool bin = has_suffix(name, ".bin"), npy = has_suffix(name, ".npy");
-    if (file.size == 0 && (bin || npy)) return "is empty; write it again, or leave it out";
-    if (npy) return "does not start as a .npy file does; " NPY_ADVICE;
-    return bin ? parse_headerless(format, file.data, file.size) : parse_text(format, file, name);
+    bool raw = type != TYPE_UNSTATED || has_suffix(name, ".bin"), npy = has_suffix(name, ".npy");
+    if (size == 0 && (raw || npy)) return "is empty; write it again, or leave it out";
+    if (raw) return parse_raw(format, start, size, type);
+    if (npy) return "does not start as a .npy file does; if it is bare tokens, " TYPE_ADVICE;
+    return parse_text(format, start, size, name);
 }
 
-const char *format_describe(TokenKind kind) {
+Text format_describe(const TokenFormat *format) {
     static const char *const words[] = {
-        [KIND_TEXT] = "text, one token per byte",
-        [KIND_LLMC_16] = "llm.c shards, 16-bit",
-        [KIND_LLMC_32] = "llm.c shards, 32-bit",
-        [KIND_NPY] = ".npy integers",
-        [KIND_HEADERLESS] = ".bin with no header, assumed to be uint16",
+        [KIND_TEXT] = "text, one token per byte", [KIND_LLMC_16] = "llm.c shards, 16-bit",
+        [KIND_LLMC_32] = "llm.c shards, 32-bit",  [KIND_NPY] = ".npy integers",
+        [KIND_RAW] = "no header, assumed to be",  [KIND_MEGATRON] = "Megatron's,",
     };
-    return words[kind];
+    Text type = text_of(" %sint%d", format->is_signed ? "" : "u", 8 * format->width);
+    return text_of("%s%s", words[format->kind], format->kind >= KIND_RAW ? type.text : "");
 }
 
-int64_t format_token(const TokenFormat *format, const uint8_t *bytes, int64_t index) {
-    uint64_t bits = little_endian(bytes + format->offset + index * format->width, format->width);
+int64_t format_token(const TokenFormat *format, const uint8_t *bytes) {
     int spare = format->is_signed ? 64 - 8 * format->width : 0; // the shifts extend the sign
-    return (int64_t)(bits << spare) >> spare;
+    return (int64_t)(little_endian(bytes, format->width) << spare) >> spare;
 }
 
 int64_t format_clean_text(uint8_t *out, Bytes text) {
     int64_t kept = 0;
-    for (size_t i = starts_with(text, UTF8_BOM) ? 3 : 0; i < text.size; i++)
+    text = without_bom(text);
+    for (size_t i = 0; i < text.size; i++)
         if (text.data[i] != '\r' || i + 1 == text.size || text.data[i + 1] != '\n')
             out[kept++] = text.data[i];
     return kept;

@@ -2,23 +2,37 @@
 #pragma once
 #include "runtime/disk.h"
 
+enum { BYTES_FINGERPRINT = 1 };
 enum { TOKEN_VOCAB_LIMIT = 1 << 24 }; // the largest vocabulary that a file may record
+enum { SNIFF_BYTES = 1 << 16 };       // how much of a file decides what it is
 
-typedef enum { KIND_TEXT, KIND_LLMC_16, KIND_LLMC_32, KIND_NPY, KIND_HEADERLESS } TokenKind;
+typedef enum { KIND_TEXT, KIND_LLMC_16, KIND_LLMC_32, KIND_NPY, KIND_RAW, KIND_MEGATRON } TokenKind;
+typedef enum { TYPE_UNSTATED = -1, TYPE_UINT16, TYPE_UINT32, TYPE_INT32, TYPE_INT64 } TokenType;
+
+// What prepare.py records of its tokenizer. Other files leave it zero, and older shards have only
+// the vocabulary's size.
+typedef struct {
+    int vocab, doc_token;
+    uint64_t fingerprint; // docs/data.md defines it
+} Origin;
 
 typedef struct {
     TokenKind kind;
     int64_t offset, count; // the tokens fill the file from byte `offset` to its end
     int width;             // bytes per token, little-endian
     bool is_signed;
-    int vocab; // the tokenizer's, in a file from prepare.py; else 0
+    Origin origin;
 } TokenFormat;
 
-// Returns NULL, or a problem that is worded to follow the file's name. It reads only the start.
-const char *format_parse(TokenFormat *format, Bytes file, const char *name);
+// These return NULL, or a problem that is worded to follow the file's name. The file has `size`
+// bytes; `start` is its first SNIFF_BYTES, and `index` is all of the Megatron .idx beside it.
+const char *format_parse(TokenFormat *format, Bytes start, int64_t size, const char *name,
+                         TokenType type);
+const char *format_parse_megatron(TokenFormat *format, Bytes index, int64_t size);
+#define MEGATRON_MAGIC "MMIDIDX"
 
-const char *format_describe(TokenKind kind);
-int64_t format_token(const TokenFormat *format, const uint8_t *bytes, int64_t index);
+Text format_describe(const TokenFormat *format);
+int64_t format_token(const TokenFormat *format, const uint8_t *bytes); // the one that starts there
 
 // Copies text without its BOM and with CRLF as LF. Returns the new size, which is no larger.
 int64_t format_clean_text(uint8_t *out, Bytes text);

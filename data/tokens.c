@@ -3,23 +3,10 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-
-#include "data/formats.h"
 
 enum { TEXT_LIMIT_BYTES = 1 << 30 }; // per stream; every rank holds a copy
 enum { SAMPLE_RUNS = 256, RUN_TOKENS = 1 << 14 };
 enum { GPT2_VOCAB = 50257, LLAMA3_VOCAB = 128256, LIKELY_VOCAB_LIMIT = 1 << 20 };
-
-// A token file is mapped only while it is read. So any number of them stays within the limits on
-// descriptors and mappings, and one that was cut short since the start gives an error, not SIGBUS.
-struct TokenFile {
-    char *path;
-    struct stat status;
-    TokenFormat format;
-    int64_t start; // of its first token in the stream
-    uint8_t *text; // the cleaned text, or NULL for a token file
-};
 
 // ---- Reading ----
 
@@ -35,21 +22,34 @@ static const TokenFile *file_at(const Tokens *tokens, int64_t position) {
     return &tokens->files[low];
 }
 
-// Reads values of any size.
-static const char *read_run(const Tokens *tokens, int64_t *out, int64_t start, int count) {
+// A token file is open only while it is read, so there may be any number of them, of any size.
+static const char *read_unchanged(Bytes part, const TokenFile *file, int64_t offset) {
+    const struct stat *then = &file->status;
+    struct stat now;
+    const char *error = file_read(&part, &now, file->path, offset);
+    if (error) return error;
+    if (now.st_size != then->st_size) return "its size has changed";
+    bool same = now.st_ino == then->st_ino && now.st_mtim.tv_sec == then->st_mtim.tv_sec &&
+                now.st_mtim.tv_nsec == then->st_mtim.tv_nsec;
+    return same ? NULL : "it has been replaced or written to";
+}
+
+// Reads up to RUN_TOKENS values of any size.
+static const char *read_run(Tokens *tokens, int64_t *out, int64_t start, int count) {
+    uint8_t buffer[8 * RUN_TOKENS];
     for (int done = 0; done < count;) {
         const TokenFile *file = file_at(tokens, start + done);
-        Bytes mapped = {0};
-        const char *error = file->text ? NULL : file_map(&mapped, file->path);
-        if (!error && !file->text && mapped.size != (size_t)file->status.st_size)
-            error = "its size has changed";
-        for (int64_t at = start + done - file->start;
-             !error && done < count && at < file->format.count;)
-            out[done++] = format_token(&file->format, file->text ?: mapped.data, at++);
-        file_unmap(mapped);
+        const TokenFormat *format = &file->format;
+        int64_t at = start + done - file->start, some = MIN(count - done, format->count - at);
+        Bytes part = {file->text ? file->text + at : buffer, some * format->width};
+        const char *error =
+            file->text ? NULL : read_unchanged(part, file, format->offset + at * format->width);
+        tokens->lost |= error != NULL;
         if (error)
             return problem("%s %s can no longer be read on host %s: %s; put it back as it was",
                            tokens->flag, file->path, world.host, error);
+        for (int64_t i = 0; i < some; i++)
+            out[done++] = format_token(format, part.data + i * format->width);
     }
     return NULL;
 }
@@ -68,7 +68,7 @@ static const char *stray_token(const Tokens *tokens, int64_t position, int64_t t
                    position - file->start, vocab, advice.text);
 }
 
-const char *tokens_read(const Tokens *tokens, int *out, int64_t start, int count, int vocab) {
+const char *tokens_read(Tokens *tokens, int *out, int64_t start, int count, int vocab) {
     if (start < 0 || count > tokens->count - start) crash("read past the end of %s", tokens->flag);
     int64_t run[RUN_TOKENS];
     for (int done = 0; done < count; done += RUN_TOKENS) {
@@ -86,37 +86,69 @@ const char *tokens_read(const Tokens *tokens, int *out, int64_t start, int count
 
 // ---- Opening ----
 
-static void refuse_mix(const char *flag, const TokenFile *a, const TokenFile *b) {
+// A base model and its chat model share a fingerprint, though their sizes may differ.
+static const char *origins_differ(Origin a, Origin b) {
+    if (!a.fingerprint || !b.fingerprint)
+        return a.vocab == b.vocab
+                   ? NULL
+                   : problem("vocabularies of %d and %d (0 for unknown)", a.vocab, b.vocab);
+    if (a.doc_token != b.doc_token)
+        return problem("the document tokens %d and %d", a.doc_token, b.doc_token);
+    return a.fingerprint == b.fingerprint ? NULL : "different vocabularies";
+}
+
+static void refuse_mix(const Tokens *tokens, const TokenFile *b) {
+    const TokenFile *a = tokens->files;
     if (a->format.kind != b->format.kind)
-        refuse("%s mixes kinds of file: %s (%s) and %s (%s); give one kind, with a glob", flag,
-               a->path, format_describe(a->format.kind), b->path, format_describe(b->format.kind));
-    if (a->format.vocab != b->format.vocab)
-        refuse("%s mixes tokenizers: %s records a vocabulary of %d and %s one of %d (0 for none); "
-               "prepare all shards with one tokenizer",
-               flag, a->path, a->format.vocab, b->path, b->format.vocab);
+        refuse("%s mixes kinds of file: %s (%s) and %s (%s); give one kind, with a glob",
+               tokens->flag, a->path, format_describe(&a->format).text, b->path,
+               format_describe(&b->format).text);
+    const char *difference = origins_differ(tokens->origin, b->format.origin);
+    if (difference && a != b)
+        refuse("%s mixes tokenizers: the files from %s on, and %s, record %s; prepare all shards "
+               "with one --tokenizer and --doc-token",
+               tokens->flag, a->path, b->path, difference);
+}
+
+static void identify(const char *flag, TokenFile *file, TokenType type) {
+    static uint8_t buffer[SNIFF_BYTES];
+    Bytes start = {buffer, sizeof buffer}, index = {0};
+    Text index_path = path_beside(file->path, ".bin", ".idx");
+    const char *error = file_read(&start, &file->status, file->path, 0);
+    if (error) refuse("%s %s cannot be read: %s", flag, file->path, error);
+    if (type == TYPE_UNSTATED && path_exists(index_path.text))
+        error = file_map(&index, index_path.text);
+    if (error)
+        refuse("%s %s cannot be read: %s; or give --token-type", flag, index_path.text, error);
+    error = starts_with(index, MEGATRON_MAGIC)
+                ? format_parse_megatron(&file->format, index, file->status.st_size)
+                : format_parse(&file->format, start, file->status.st_size, file->path, type);
+    file_unmap(index);
+    if (error) refuse("%s %s %s", flag, file->path, error);
+}
+
+static void load_text(const Tokens *tokens, TokenFile *file) {
+    if (tokens->count + file->format.count > TEXT_LIMIT_BYTES)
+        refuse("%s %s takes the text past 1 GiB, the most that is read into memory; make shards "
+               "of it with data/prepare.py FILE --tokenizer bytes --out DIR",
+               tokens->flag, file->path);
+    Bytes text = {file->text = host_alloc(file->format.count, 1), file->format.count};
+    const char *error = read_unchanged(text, file, 0);
+    if (error) refuse("%s %s cannot be read: %s", tokens->flag, file->path, error);
+    file->format.count = format_clean_text(file->text, text);
 }
 
 // Text files without a byte are left out, so they mix with any kind.
-static void append_file(Tokens *tokens, char *path) {
+static void append_file(Tokens *tokens, char *path, TokenType type) {
     TokenFile *file = &tokens->files[tokens->file_count];
     *file = (TokenFile){.path = path, .start = tokens->count};
-    Bytes bytes;
-    const char *error = file_map(&bytes, path) ?: os_problem(stat(path, &file->status));
-    if (error) refuse("%s %s cannot be read: %s", tokens->flag, path, error);
-    error = format_parse(&file->format, bytes, path);
-    if (error) refuse("%s %s %s", tokens->flag, path, error);
-    if (bytes.size == 0) return;
-    refuse_mix(tokens->flag, tokens->files, file);
-    if (file->format.kind == KIND_TEXT) {
-        if (tokens->count + bytes.size > TEXT_LIMIT_BYTES)
-            refuse(
-                "%s %s takes the text past 1 GiB, the most that is read into memory; make shards "
-                "of it with data/prepare.py FILE --tokenizer bytes --out DIR",
-                tokens->flag, path);
-        file->text = host_alloc(bytes.size, 1);
-        file->format.count = format_clean_text(file->text, bytes);
-    }
-    file_unmap(bytes);
+    identify(tokens->flag, file, type);
+    if (file->format.count == 0) return;
+    refuse_mix(tokens, file);
+    if (file->format.kind == KIND_TEXT) load_text(tokens, file);
+    int vocab = MAX(tokens->origin.vocab, file->format.origin.vocab);
+    if (!tokens->origin.fingerprint) tokens->origin = file->format.origin;
+    tokens->origin.vocab = vocab;
     tokens->count += file->format.count;
     tokens->file_count++;
 }
@@ -124,7 +156,7 @@ static void append_file(Tokens *tokens, char *path) {
 // The sample is the whole of a short stream, or else evenly spaced runs from its first token to its
 // last. Checkpoints hold the hash, so a change here is a change of their format.
 static void take_sample(Tokens *tokens) {
-    int64_t run[RUN_TOKENS], count = tokens->count;
+    int64_t run[RUN_TOKENS] = {0}, count = tokens->count;
     int64_t skipped = MAX(count - SAMPLE_RUNS * RUN_TOKENS, 0);
     tokens->hash = count;
     for (int r = 0; r < MIN(SAMPLE_RUNS, ceil_div(count, RUN_TOKENS)); r++) {
@@ -153,41 +185,50 @@ static void refuse_ranks_that_differ(const Tokens *tokens) {
     ranks_agree();
 }
 
-Tokens tokens_open(const char *flag, Paths paths) {
+Tokens tokens_open(const char *flag, Paths paths, TokenType type) {
     Tokens tokens = {.flag = flag, .kind = "no data"};
     if (paths.count == 0) return tokens;
     Paths found = files_find(flag, paths);
     tokens.files = host_alloc(found.count, sizeof *tokens.files);
-    for (int i = 0; i < found.count; i++) append_file(&tokens, found.paths[i]);
+    for (int i = 0; i < found.count; i++) append_file(&tokens, found.paths[i], type);
     free(found.paths);
     if (tokens.count == 0) refuse("%s %s is empty; give text or tokens", flag, paths.paths[0]);
-    tokens.kind = format_describe(tokens.files[0].format.kind);
+    tokens.kind = strdup(format_describe(&tokens.files[0].format).text);
     tokens.is_text = tokens.files[0].format.kind == KIND_TEXT;
     take_sample(&tokens);
     refuse_ranks_that_differ(&tokens);
     return tokens;
 }
 
-void tokens_refuse_overlap(const Tokens *a, const Tokens *b) {
-    for (int i = 0; i < a->file_count; i++)
-        for (int j = 0; j < b->file_count; j++) {
-            const TokenFile *x = &a->files[i], *y = &b->files[j];
-            if (x->status.st_ino == y->status.st_ino && x->status.st_dev == y->status.st_dev)
+static bool past_bytes(const Tokens *t) { return MAX(t->origin.vocab, t->sample_vocab) > 256; }
+
+void tokens_check_pair(const Tokens *a, const Tokens *b) {
+    if (!a->files || !b->files) return;
+    for (const TokenFile *x = a->files; x < a->files + a->file_count; x++)
+        for (const TokenFile *y = b->files; y < b->files + b->file_count; y++)
+            if (same_file(&x->status, &y->status))
                 refuse("%s %s and %s %s are the same file; keep the two apart, as "
                        "data/prepare.py --val-fraction does",
                        a->flag, x->path, b->flag, y->path);
-        }
+    const char *difference =
+        a->origin.vocab && b->origin.vocab ? origins_differ(a->origin, b->origin) : NULL;
+    if ((tokens_are_bytes(a) && past_bytes(b)) || (tokens_are_bytes(b) && past_bytes(a)))
+        difference = "bytes in one and a tokenizer's ids in the other";
+    if (difference)
+        refuse("%s %s and %s %s have %s; prepare both with one --tokenizer and --doc-token",
+               a->flag, a->files->path, b->flag, b->files->path, difference);
 }
 
 bool tokens_are_bytes(const Tokens *tokens) {
-    return tokens->is_text || (tokens->file_count && tokens->files[0].format.vocab == 256);
+    return tokens->is_text ||
+           (tokens->origin.vocab == 256 && tokens->origin.fingerprint <= BYTES_FINGERPRINT);
 }
 
 int tokens_vocab(const Tokens *tokens) {
     if (tokens->file_count == 0 || tokens->is_text) return 256;
     const TokenFormat *format = &tokens->files[0].format;
     int seen = tokens->sample_vocab;
-    if (format->vocab) return format->vocab;
+    if (tokens->origin.vocab) return tokens->origin.vocab;
     if (format->kind == KIND_LLMC_16) return seen <= GPT2_VOCAB ? GPT2_VOCAB : 1 << 16;
     if (format->kind == KIND_LLMC_32 && seen <= LLAMA3_VOCAB) return LLAMA3_VOCAB;
     return round_up(MAX(seen, 1), 256); // with room for tokens that the sample missed

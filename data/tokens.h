@@ -1,37 +1,46 @@
 // A stream of tokens: the files behind --data or --val-data, end to end.
 #pragma once
-#include "runtime/disk.h"
+#include "data/formats.h"
 
-// Files, folders or globs, as given. The shell may have expanded one glob into many.
-typedef struct {
-    char **paths;
-    int count;
-} Paths;
+// ---- files.c ----
 
-// Expands globs, and folders with their subfolders but without hidden names. Returns each name
-// once, in bytewise order; the caller frees the names and the array. Refuses a path with no file.
+// Expands globs, and folders with their subfolders but without hidden names, indexes or what a run
+// wrote. Returns the names in bytewise order, for the caller to free. Refuses an empty folder.
 Paths files_find(const char *flag, Paths given);
+bool belongs_to_run(const char *path); // is it a run's log, settings or checkpoint?
+Text path_beside(const char *path, const char *suffix, const char *other); // "" without the suffix
 
-typedef struct TokenFile TokenFile;
+// ---- tokens.c ----
+
+typedef struct {
+    char *path;
+    struct stat status; // at the start
+    TokenFormat format;
+    int64_t start; // of its first token in the stream
+    uint8_t *text; // the cleaned text, or NULL for a token file
+} TokenFile;
 
 typedef struct {
     const char *flag; // "--data" or "--val-data", for messages
     const char *kind; // for the start-up summary, such as "text, one token per byte"
     bool is_text;
+    Origin origin;    // the fullest that its files record
     int64_t count;    // of tokens; 0 for a stream of no paths
     uint64_t hash;    // of a sample of the tokens, whatever the files are called
     int sample_vocab; // one more than the largest token of that sample
     TokenFile *files;
     int file_count;
+    bool lost; // has a read met a file that is gone or changed?
 } Tokens;
 
 // Collective. Refuses files that it cannot read as tokens, and ranks whose tokens differ.
-Tokens tokens_open(const char *flag, Paths paths);
+Tokens tokens_open(const char *flag, Paths paths, TokenType type);
 
-void tokens_refuse_overlap(const Tokens *a, const Tokens *b); // a file that is in both
+// Refuses a file that is in both, and streams that are known to be of different tokenizers.
+void tokens_check_pair(const Tokens *a, const Tokens *b);
 int tokens_vocab(const Tokens *tokens);      // a vocabulary that fits them: 256 for text
 bool tokens_are_bytes(const Tokens *tokens); // text, or files that prepare.py made of bytes
 
 // Copies `count` tokens from `start` on, across file boundaries. Returns NULL, or a problem:
-// a token outside [0, vocab), or a file that has gone or changed its size.
-const char *tokens_read(const Tokens *tokens, int *out, int64_t start, int count, int vocab);
+// a token outside [0, vocab), or a file that is gone or changed.
+const char *tokens_read(Tokens *tokens, int *out, int64_t start, int count, int vocab);

@@ -5,7 +5,7 @@
 
 enum { CHECKED_TOKENS = 1 << 20, SHUFFLE_ROUNDS = 8 };
 
-Windows windows_open(const Tokens *tokens, int seq_len, int vocab, bool shuffle, uint64_t seed) {
+Windows windows_open(Tokens *tokens, int seq_len, int vocab, bool shuffle, uint64_t seed) {
     if (tokens->count == 0) return (Windows){0};
     if (tokens->count < 2)
         refuse("%s has fewer than 2 tokens, too few for any --seq-len; give more data",

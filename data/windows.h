@@ -3,7 +3,7 @@
 #include "data/tokens.h"
 
 typedef struct {
-    const Tokens *tokens;
+    Tokens *tokens;
     int seq_len, vocab;
     int64_t count; // floor((tokens - 1) / seq_len)
     bool shuffle;
@@ -12,7 +12,7 @@ typedef struct {
 
 // No tokens give no windows.
 // Refuses a stream that is shorter than one window, or whose start has a token past the vocabulary.
-Windows windows_open(const Tokens *tokens, int seq_len, int vocab, bool shuffle, uint64_t seed);
+Windows windows_open(Tokens *tokens, int seq_len, int vocab, bool shuffle, uint64_t seed);
 
 // The window that comes n-th, from 0, over all epochs. It is a pure function, so a run's place in
 // its data is just its step.

@@ -121,7 +121,7 @@ static void print_help(const char *program) {
         if (!f->name) say("\n%s", f->help);
         if (!f->name) continue;
         int described = f->fallback[0] == '(', length = strlen(f->fallback) - 2 * described;
-        say("  %-35s %s [%.*s]", text_of("--%s %s", f->name, f->value).text, f->help, length,
+        say("  %-34s  %s [%.*s]", text_of("--%s %s", f->name, f->value).text, f->help, length,
             f->fallback + described);
     }
 }

@@ -8,6 +8,7 @@ enum { MAX_SEQ_LEN = 16 << 20, MAX_STEPS = 1 << 30 };
 
 // In the order of their enums.
 static const char METHODS[] = "ring|ulysses|hybrid", LAYOUTS[] = "zigzag|contiguous|striped";
+static const char TOKEN_TYPES[] = "uint16|uint32|int32|int64";
 static const char PRESET_NAMES[] = "tiny|135m|1b";
 
 static const struct {
@@ -33,6 +34,7 @@ const Flag FLAGS[] = {
     {"data", "PATH", F_PATHS, AT(data), 0, 0, FREE, "(required)", "text or token files: a file, a folder or a glob"},
     {"seq-len", "T", F_TOKENS, AT(split.seq_len), 1, MAX_SEQ_LEN, FIXED, "1k", "tokens in a sequence, over all its ranks"},
     {"doc-token", "ID", F_INT, AT(split.doc_token), 0, MAX_VOCAB - 1, FIXED, "(none)", "starts a document, which attention stays inside"},
+    {"token-type", TOKEN_TYPES, F_CHOICE, AT(token_type), 0, 0, FREE, "(a .idx file's, else uint16)", "what files with no header hold"},
     {"val-data", "PATH", F_PATHS, AT(val_data), 0, 0, FREE, "(none)", "files to measure the validation loss on"},
     {"val-every", "N", F_INT, AT(val_every), 1, MAX_STEPS, FREE, "(at the end)", "steps between validations"},
     {"val-windows", "N", F_INT, AT(val_windows), 1, 1 << 20, FREE, "8", "windows in a validation"},
@@ -67,7 +69,7 @@ const Flag FLAGS[] = {
     {"steps", "N", F_INT, AT(schedule.steps), 1, MAX_STEPS, NOTED, "200", "optimizer steps"},
     {"batch", "B", F_INT, AT(batch), 1, 1 << 20, FIXED, "1", "sequences per step, over all ranks"},
     {"lr", "X", F_NUMBER, AT(schedule.lr), 0, 1e30, NOTED, "(3e-3, 1e-3 or 3e-4, by preset)", "peak learning rate"},
-    {"min-lr", "X", F_NUMBER, AT(schedule.min_lr), 0, 1e30, NOTED, "(lr / 10)", "learning rate at the last step"},
+    {"min-lr", "X", F_NUMBER, AT(schedule.min_lr), 0, 1e30, NOTED, "(lr / 10; lr for one step)", "learning rate at the last step"},
     {"warmup", "N", F_INT, AT(schedule.warmup), 0, MAX_STEPS, NOTED, "(steps / 10, 100 at most)", "steps of linear warm-up"},
     {"weight-decay", "X", F_NUMBER, AT(schedule.weight_decay), 0, 1e30, FIXED, "0.1", "AdamW's, on matrices and embeddings"},
     {"grad-clip", "X", F_NUMBER, AT(schedule.grad_clip), 0, 1e30, NOTED, "1", "largest gradient norm; 0 for no clipping"},
@@ -105,7 +107,7 @@ static void check_partners(const Options *o) {
 }
 
 Options options_parse(int argc, char **argv) {
-    Options o = {.split = {.doc_token = NO_DOCUMENTS}};
+    Options o = {.split = {.doc_token = NO_DOCUMENTS}, .token_type = TYPE_UNSTATED};
     flags_parse(&o, argc, argv);
     check_partners(&o);
 
@@ -113,7 +115,7 @@ Options options_parse(int argc, char **argv) {
     if (o.kernels == KERNELS_AUTO || sizeof(real) == 4) o.kernels = KERNELS_PORTABLE;
     Schedule *s = &o.schedule;
     if (!given(&o, "lr")) s->lr = PRESETS[o.preset].lr;
-    if (!given(&o, "min-lr")) s->min_lr = s->lr / 10;
+    if (!given(&o, "min-lr")) s->min_lr = s->steps > 1 ? s->lr / 10 : s->lr;
     if (!given(&o, "warmup")) s->warmup = MIN(s->steps / 10, 100);
     if (o.init && !given(&o, "model")) o.preset = -1;
     if (s->min_lr > s->lr) refuse("--min-lr %g is above --lr %g; lower it", s->min_lr, s->lr);

@@ -13,7 +13,7 @@ typedef struct {
     bool recompute, json, help, version;
 
     Paths data, val_data;
-    int val_every, val_windows;
+    int val_every, val_windows, token_type;
     bool no_shuffle;
     int64_t seed;
 

@@ -54,9 +54,11 @@ void report_start(const Run *r) {
     Footprint f = footprint_of(&o->config, r->model.split, o->recompute);
     say("memory   %s per rank: %s of weights, gradients and optimizer, and %s of activations",
         bytes_text(f.total).text, bytes_text(f.state).text, bytes_text(f.total - f.state).text);
-    say("training %d steps of %d sequence%s, at a rate of %g; %s%s", o->schedule.steps, o->batch,
-        plural(o->batch), o->schedule.lr, o->out ? "writing to " : "nothing is saved without --out",
-        o->out ?: "");
+    const Schedule *s = &o->schedule;
+    say("training %d steps of %d sequence%s, at a rate of up to %g; %s%s", s->steps, o->batch,
+        plural(o->batch), schedule_lr(s, MIN(MAX(s->warmup, 1), s->steps)),
+        o->out ? "writing to " : "nothing is saved without --out",
+        o->out ? quoted(o->out).text : "");
 }
 
 void report_step(const Run *r, const Step *step) {

@@ -1,23 +1,35 @@
 // How a run starts, when it saves, and how it ends.
 #include "run/run.h"
 
+#include <math.h>
+#include <signal.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "runtime/trace.h"
 
 enum { SAVE_SECONDS = 30 * 60, STATUS_STOPPED = 75 };
 
+// A trace replaces only an earlier trace.
 static void check_trace_path(const char *path) {
-    bool existed = path_exists(path);
+    struct stat status;
+    bool existed = stat(path, &status) == 0;
     FILE *file = fopen(path, "a");
     if (!file) refuse("cannot write --trace %s: %s", path, os_problem(true));
     fclose(file);
-    if (!existed) unlink(path); // the run may not get as far as its last step
+    char target[PATH_MAX] = "";
+    Bytes old = {0};
+    if (realpath(path, target) && !existed) unlink(target); // the run may not reach its last step
+    if (existed && status.st_size > 0) file_map(&old, path);
+    if (belongs_to_run(target) || (old.size && !starts_with(old, "{\"traceEvents\"")))
+        refuse("--trace %s would overwrite a file that is no trace; choose another name", path);
+    file_unmap(old);
 }
 
 void run_start(Run *r) {
     const Options *o = &r->o;
     Model *m = &r->model;
+    ranks_refuse_other_launchers();
     *m = model_describe(&o->config,
                         split_make(&o->split, o->config.kv_heads, world.size, world.rank),
                         o->recompute);
@@ -25,7 +37,8 @@ void run_start(Run *r) {
     r->step = r->saved_step;
     r->last_step = MIN(o->stop_after ?: o->schedule.steps, o->schedule.steps);
     if (r->step >= r->last_step) {
-        say("%s has reached step %d already, so there is nothing to do", o->out, r->step);
+        say("%s has reached step %d already, so there is nothing to do", quoted(o->out).text,
+            r->step);
         folder_link_latest(r); // it may have been killed just before its last link
         ranks_exit(0);
     }
@@ -48,8 +61,17 @@ void run_start(Run *r) {
     else
         params_randomize(&m->params, o->seed);
     folder_begin(r);
+    if (o->out) ranks_be_patient();
+    inputs_notices(r);
     report_start(r);
+    for (int i = 0; i < r->val_windows; i++) inputs_window(r, &r->val, i);
+    inputs_check(r);
     r->saved_at = seconds_now();
+}
+
+// Broken weights may give finite numbers for some steps yet: a huge loss, or no gradient at all.
+bool run_is_sound(const Run *r, double loss, double grad_norm) {
+    return loss < 2 * log(r->o.config.vocab) && grad_norm > 0;
 }
 
 void run_end_step(Run *r, const Step *step) {
@@ -57,11 +79,22 @@ void run_end_step(Run *r, const Step *step) {
     report_step(r, step);
     folder_log(r, step);
     // Signals and clocks differ between ranks, so they vote.
-    bool stop = ranks_any(ranks_stop_requested()), last = r->step == r->last_step;
+    bool stop = ranks_any(ranks_stop_signal()), last = r->step == r->last_step;
     bool overdue = !o->save_every && ranks_any(seconds_now() - r->saved_at > SAVE_SECONDS);
+    // A step's loss vouches for the weights before it. The last weights have no other witness.
+    bool sound = run_is_sound(r, step->totals.loss, step->totals.grad_norm);
+    if (sound) r->healthy_step = r->saved_step;
     if (stop || overdue || last || every(o->save_every, r->step)) folder_save(r);
+    if (sound && (stop || last)) r->healthy_step = r->saved_step;
+    folder_prune(r);
+    if (step->validated) inputs_check(r);
     if (!stop || last) return;
-    say("stopped by SIGUSR1 after step %d%s", r->step, o->out ? "; --resume goes on" : "");
+    int cause = ranks_stop_signal();
+    say("stopped by %s after step %d%s",
+        cause == SIGUSR1   ? "SIGUSR1"
+        : cause == SIGTERM ? "SIGTERM"
+                           : "a signal",
+        r->step, o->out ? "; --resume goes on" : "");
     run_finish(r, STATUS_STOPPED);
 }
 
@@ -71,13 +104,13 @@ void run_diverged(Run *r, Totals totals, int64_t first_window) {
     for (int i = 0; i < MIN(r->o.batch, 9); i++)
         windows = text_of(i < 8 ? "%s %lld" : "%s ...", windows.text,
                           (long long)windows_pick(&r->data, first_window + i));
-    folder_save(r);
-    fail("step %d, on window%s%s of --data: %s, so the update was not made%s; try a lower --lr",
-         r->step + 1, plural(r->o.batch), windows.text,
+    Text advice = folder_fall_back(r);
+    fail("step %d, on window%s%s of --data: %s; try a lower --lr%s", r->step + 1,
+         plural(r->o.batch), windows.text,
          totals.out_of_range
              ? "a gradient is not finite, or outside the fixed-point range of --bitwise"
              : "the loss or its gradient is not finite",
-         r->o.out && r->step ? " and the step before is saved" : "");
+         advice.text);
 }
 
 void run_finish(Run *r, int status) {

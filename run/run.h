@@ -11,11 +11,13 @@ typedef struct {
 
 typedef struct {
     Options o;
-    Source source; // the model of --init
+    Source source; // the model of --init, or on a resume the checkpoint that stands in for it
     Tokens tokens, val_tokens;
+    bool unchecked; // were there shards that could not be compared with the model's tokenizer?
     Windows data, val;
     int val_windows; // in one validation
     int *window;     // [seq_len + 1] the sequence at hand, whole, on the host
+    Text unread;     // why this rank could not read a window, or empty
 
     Device device;
     Memory memory;
@@ -23,10 +25,15 @@ typedef struct {
     Optimizer optimizer;
     int step, last_step; // the weights are those after `step` steps
 
-    int saved_step; // of the newest checkpoint, or 0
+    int saved_step;   // of the newest checkpoint, or 0
+    int healthy_step; // of the newest one that a sound step has followed, or 0
     double saved_at;
     bool writes; // on rank 0, with --out; the rest is used only then
+    Text folder; // a path to --out that stays with it, whatever becomes of its name
     FILE *log;
+    struct stat lock;
+    bool has_saved;        // since this process started; nothing is removed before that
+    int *kept, kept_count; // the steps of our checkpoints, oldest first
     Settings settings;
 } Run;
 
@@ -41,14 +48,18 @@ static inline bool every(int steps, int step) { return steps && step % steps == 
 
 // ---- inputs.c ----
 
-void inputs_open(Run *r); // settles the model's sizes, and cuts the data into windows
-// Ends the run on all ranks together, and saves it, if one of these windows cannot be read.
-void inputs_check(Run *r, const Windows *windows, int64_t first, int count);
-const int *inputs_window(Run *r, const Windows *windows, int64_t n); // once it is checked
+void inputs_open(Run *r);          // settles the model's sizes, and cuts the data into windows
+void inputs_keep(Run *r);          // on rank 0: takes what checkpoints inherit
+void inputs_notices(const Run *r); // only prints
+// Ranks cannot stop amid their transfers, so a window that cannot be read comes back as zeros.
+const int *inputs_window(Run *r, const Windows *windows, int64_t n);
+bool inputs_missed(const Run *r); // has that happened on any rank?
+void inputs_check(Run *r);        // if so, saves the run and ends it
 
 // ---- run.c ----
 
 void run_start(Run *r); // takes all memory and loads the weights; exits if no step is left to take
+bool run_is_sound(const Run *r, double loss, double grad_norm); // of a step; not collective
 void run_end_step(Run *r, const Step *step);
 NORETURN void run_diverged(Run *r, Totals totals, int64_t first_window);
 NORETURN void run_finish(Run *r, int status);
@@ -58,11 +69,15 @@ NORETURN void run_finish(Run *r, int status);
 // Takes the folder and finds saved_step, but changes nothing in it. Refuses a folder that is
 // unwritable, in use, or holds a run (without --resume), and a resume that would change the maths.
 void folder_open(Run *r);
+int folder_newest(const Run *r); // the highest step saved, or 0; on rank 0, even before that
 Text folder_checkpoint(const Run *r, int step);
 void folder_begin(Run *r); // writes run.json, and cuts the log back to saved_step
 void folder_link_latest(const Run *r);
 void folder_log(Run *r, const Step *step);
-void folder_save(Run *r); // unless this step is saved already
+void folder_save(Run *r);  // unless this step is saved already
+void folder_prune(Run *r); // to --keep checkpoints, and the healthy one
+// Renames the checkpoints after the healthy one, which a resume then takes. Returns that as advice.
+Text folder_fall_back(Run *r);
 
 // ---- settings.c, on rank 0 alone ----
 

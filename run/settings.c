@@ -77,7 +77,7 @@ void settings_compare(const Settings *now, const json_t *saved, const char *chec
             if (policy == FIXED)
                 refuse("cannot resume %s: %s, and with it the maths; keep it as it was, or start "
                        "from these weights with --init %s and another --out",
-                       checkpoint, change.text, checkpoint);
+                       checkpoint, change.text, quoted(checkpoint).text);
             if (json_object_get(saved, key)) say("notice: %s", change.text);
         }
 }

@@ -1,13 +1,12 @@
 #include "runtime/disk.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 enum { MAX_JSON_BYTES = 100000000 }; // the limit of a safetensors header
@@ -24,8 +23,21 @@ bool path_exists(const char *path) {
     return lstat(path, &status) == 0;
 }
 
+bool same_file(const struct stat *a, const struct stat *b) {
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
+
 bool starts_with(Bytes bytes, const char *start) {
     return bytes.size >= strlen(start) && !memcmp(bytes.data, start, strlen(start));
+}
+
+Bytes without_bom(Bytes text) {
+    return starts_with(text, UTF8_BOM) ? (Bytes){text.data + 3, text.size - 3} : text;
+}
+
+void paths_free(Paths list) {
+    for (int i = 0; i < list.count; i++) free(list.paths[i]);
+    free(list.paths);
 }
 
 // ---- Reading ----
@@ -49,6 +61,19 @@ const char *file_map(Bytes *bytes, const char *path) {
 
 void file_unmap(Bytes bytes) {
     if (bytes.size) munmap(bytes.data, bytes.size);
+}
+
+const char *file_read(Bytes *part, struct stat *status, const char *path, int64_t offset) {
+    int file = open(path, O_RDONLY | O_NONBLOCK);
+    if (file < 0) return strerror(errno);
+    size_t done = 0;
+    ssize_t some;
+    while ((some = pread(file, part->data + done, part->size - done, offset + done)) > 0)
+        done += some;
+    const char *error = os_problem(some < 0 || fstat(file, status));
+    part->size = done;
+    close(file);
+    return error;
 }
 
 uint64_t checksum(Bytes bytes, uint64_t first_index) {
@@ -79,13 +104,13 @@ const char *file_checksum(uint64_t *sum, const char *path) {
 const char *file_disguise(Bytes bytes) {
     static const char *const kinds[][2] = {
         {"version https://git-lfs", "is a Git LFS pointer; fetch the file with git lfs pull"},
-        {"\x1f\x8b\x08", "is a gzip file; gunzip it, or give gzipped text to data/prepare.py"},
-        {"\x28\xb5\x2f\xfd", "is a zstd file; unpack it first"},
-        {"\xfd\x37zXZ", "is an xz file; unpack it first"},
-        {"BZh91AY", "is a bzip2 file; unpack it first"},
+        {"\x1f\x8b\x08", "is a gzip file; unpack it, or give packed text to data/prepare.py"},
+        {"\x28\xb5\x2f\xfd", "is a zstd file; unpack it, or give packed text to data/prepare.py"},
+        {"\xfd\x37zXZ", "is an xz file; unpack it, or give packed text to data/prepare.py"},
+        {"BZh91AY", "is a bzip2 file; unpack it, or give packed text to data/prepare.py"},
         {"PK\x03\x04", "is a zip file, as .npz and PyTorch files are; unpack it, or save tokens "
                        "with numpy.save and a model with save_pretrained"},
-        {"PAR1\x15", "is a Parquet file; export its text as JSON Lines for data/prepare.py"},
+        {"PAR1\x15", "is a Parquet file; make shards of its text with data/prepare.py"},
         {"ARROW1", "is an Arrow file; export its text as JSON Lines for data/prepare.py"},
         {"%PDF-", "is a PDF file; extract its text first"},
         {"GGUF\x03", "is a GGUF file; download the model's safetensors instead"},
@@ -100,9 +125,14 @@ const char *object_parse(json_t **object, Bytes text) {
     if (text.size == 0) return "it is empty";
     if (file_disguise(text)) return problem("it %s", file_disguise(text));
     if (text.size > MAX_JSON_BYTES) return "it has more than 100 MB of JSON";
+    if (starts_with(text, "\xff\xfe") || starts_with(text, "\xfe\xff"))
+        return "it is UTF-16 or UTF-32; save it as UTF-8";
     json_error_t error;
     json_t *value = json_loadb((char *)text.data, text.size, JSON_REJECT_DUPLICATES, &error);
-    if (!value) return problem("bad JSON in line %d: %s", error.line, error.text);
+    for (char *c = error.text; *c; c++)
+        if ((uint8_t)*c > '~') *c = '?'; // it may be invisible
+    if (!value)
+        return problem("bad JSON in line %d, column %d: %s", error.line, error.column, error.text);
     if (!json_is_object(value)) {
         json_decref(value);
         return "its JSON is not an object";
@@ -114,7 +144,7 @@ const char *object_parse(json_t **object, Bytes text) {
 const char *object_read(json_t **object, const char *path) {
     *object = NULL;
     Bytes text;
-    const char *error = file_map(&text, path) ?: object_parse(object, text);
+    const char *error = file_map(&text, path) ?: object_parse(object, without_bom(text));
     file_unmap(text);
     return error;
 }
@@ -183,12 +213,11 @@ const char *make_folders(const char *path) {
     return NULL;
 }
 
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
+    (void)status, (void)kind, (void)place;
+    return remove(path);
+}
+
 const char *remove_folder(const char *path) {
-    int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
-    DIR *folder = descriptor < 0 ? NULL : fdopendir(descriptor);
-    if (!folder) return os_problem(errno != ENOENT);
-    for (struct dirent *entry; (entry = readdir(folder));)
-        unlinkat(descriptor, entry->d_name, 0); // rmdir reports whatever stays
-    closedir(folder);
-    return os_problem(rmdir(path));
+    return os_problem(path_exists(path) && nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS));
 }

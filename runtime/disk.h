@@ -3,6 +3,7 @@
 #pragma once
 #include <jansson.h>
 #include <stdio.h>
+#include <sys/stat.h>
 
 #include "runtime/ranks.h"
 
@@ -11,12 +12,24 @@ typedef struct {
     size_t size;
 } Bytes;
 
+typedef struct {
+    char **paths;
+    int count;
+} Paths;
+
+#define UTF8_BOM "\xef\xbb\xbf"
+
 Text path_in(const char *folder, const char *name);
 bool path_exists(const char *path); // a link to nowhere exists too
+bool same_file(const struct stat *a, const struct stat *b);
 bool starts_with(Bytes bytes, const char *start);
+Bytes without_bom(Bytes text);
+void paths_free(Paths list);
 
 const char *file_map(Bytes *bytes, const char *path);
 void file_unmap(Bytes bytes);
+// Reads up to part->size bytes from `offset` on. The status is the file's after that.
+const char *file_read(Bytes *part, struct stat *status, const char *path, int64_t offset);
 const char *file_checksum(uint64_t *sum, const char *path);
 const char *file_disguise(Bytes bytes); // a well-known kind that nothing here reads: "is a ..."
 const char *object_parse(json_t **object, Bytes text);
@@ -28,7 +41,7 @@ const char *file_finish(FILE *file, bool written); // syncs and closes
 const char *sync_folder(const char *path);         // makes new and changed names last
 const char *rename_synced(const char *from, const char *to, const char *folder);
 const char *make_folders(const char *path);  // like mkdir -p
-const char *remove_folder(const char *path); // with its files, if it is there
+const char *remove_folder(const char *path); // like rm -rf
 
 // The sum of random_bits(word, index) over 8-byte words. A change to one word always changes it.
 uint64_t checksum(Bytes bytes, uint64_t first_index);

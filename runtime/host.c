@@ -1,3 +1,4 @@
+#include <ctype.h>
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -26,6 +27,21 @@ Text text_of(const char *format, ...) {
     vsnprintf(t.text, sizeof t.text, format, args);
     va_end(args);
     return t;
+}
+
+Text quoted(const char *word) {
+    bool plain = *word, lines = false;
+    for (const char *c = word; *c; c++) {
+        plain &= isalnum((uint8_t)*c) || strchr("%+,-./:=@_", *c);
+        lines |= (uint8_t)*c < ' ';
+    }
+    if (plain) return text_of("%s", word);
+    Text t = text_of("%s'", lines ? "$" : "");
+    for (const char *c = word; *c; c++)
+        t = lines && ((uint8_t)*c < ' ' || strchr("'\\", *c)) ? text_of("%s\\%03o", t.text, *c)
+            : *c == '\''                                      ? text_of("%s'\\''", t.text)
+                                                              : text_of("%s%c", t.text, *c);
+    return text_of("%s'", t.text);
 }
 
 const char *keep_problem(const char *text) {

@@ -14,6 +14,7 @@ typedef struct {
     char text[2 * PATH_MAX];
 } Text;
 PRINTF_LIKE(1) Text text_of(const char *format, ...);
+Text quoted(const char *word); // as a shell reads it back, and on one line
 static inline const char *plural(int64_t count) { return count == 1 ? "" : "s"; }
 
 // A function that can fail, and leaves the decision to its caller, returns NULL or a problem: one

@@ -1,6 +1,8 @@
 #include "runtime/ranks.h"
 
+#include <fcntl.h>
 #include <mpi.h>
+#include <poll.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -10,27 +12,47 @@
 #include <unistd.h>
 
 enum { PIECE_BYTES = 1 << 30 };
+enum { CLAIM, ALIVE }; // the tags of notes
 
 World world = {.size = 1, .host_size = 1};
 
 static bool started;
-static MPI_Comm claims; // carries only the claims of crash()
+static MPI_Comm notes; // carries empty messages, which are looked for but never received
 static pthread_t watcher;
-static atomic_bool stop_requested, terminated, ending;
+static atomic_int stop_signal;
+static atomic_bool terminated, patient, ending;
 static atomic_uint any_wait;
 static pthread_mutex_t watch_lock = PTHREAD_MUTEX_INITIALIZER;
 static void (*watch_check)(void);
 
 void say_line(const char *line) {
     if (world.rank != 0) return;
+    // mpirun stops reading once it has a SIGTERM, and a line must not hold up the last save.
+    while (poll(&(struct pollfd){.fd = STDOUT_FILENO, .events = POLLOUT}, 1, 50) <= 0)
+        if (terminated) return;
     puts(line);
     fflush(stdout);
 }
 
 // ---- Start and end ----
 
-static void on_signal(int number) { *(number == SIGUSR1 ? &stop_requested : &terminated) = true; }
-bool ranks_stop_requested(void) { return stop_requested; }
+static void on_signal(int number) {
+    stop_signal = number;
+    if (number == SIGTERM) terminated = true;
+}
+
+int ranks_stop_signal(void) { return stop_signal; }
+
+static void catch_signal(int number) {
+    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
+    sigaction(number, &action, NULL);
+}
+
+void ranks_be_patient(void) {
+    patient = true;
+    catch_signal(SIGPIPE);
+    if (signal(SIGHUP, SIG_IGN) != SIG_IGN) catch_signal(SIGHUP); // but not under nohup
+}
 
 // The lock means that the old check is not running once this returns.
 void ranks_watch(void (*check)(void)) {
@@ -39,18 +61,36 @@ void ranks_watch(void (*check)(void)) {
     pthread_mutex_unlock(&watch_lock);
 }
 
-static bool claimed_by(int rank) {
+static void post(int rank, int tag) {
+    MPI_Request request;
+    MPI_Isend(NULL, 0, MPI_BYTE, rank, tag, notes, &request);
+    MPI_Request_free(&request);
+} // NOLINT(clang-analyzer-optin.mpi.MPI-Checker): a dead rank must not be waited for
+
+static bool posted_by(int rank, int tag) {
     int arrived;
-    MPI_Iprobe(rank, 0, claims, &arrived, MPI_STATUS_IGNORE);
+    MPI_Iprobe(rank, tag, notes, &arrived, MPI_STATUS_IGNORE);
     return arrived;
+}
+
+// mpirun also sends SIGTERM when a rank has died, and kills the rest a second later. The step would
+// then never end, so each rank asks its neighbours whether they are there.
+static void call_the_roll(void) {
+    int next = (world.rank + 1) % world.size, before = (world.rank ?: world.size) - 1;
+    post(next, ALIVE);
+    post(before, ALIVE);
+    for (double end = seconds_now() + 0.5; seconds_now() < end; usleep(10000))
+        if (ending || (posted_by(next, ALIVE) && posted_by(before, ALIVE) && patient)) return;
+    crash("ended by SIGTERM: another rank died, or the job was cancelled");
 }
 
 // The main thread may be stuck in a transfer for good, so this one notices that and SIGTERM.
 static void *watch(void *unused) {
+    bool called = false;
     for (int tick = 0; !ending; tick++) {
         usleep(10000);
-        if (tick % 5 || claimed_by(MPI_ANY_SOURCE)) continue;
-        if (terminated) crash("ended by SIGTERM: another rank died, or the job was cancelled");
+        if (tick % 5 || posted_by(MPI_ANY_SOURCE, CLAIM)) continue;
+        if (!called && (called = terminated || posted_by(MPI_ANY_SOURCE, ALIVE))) call_the_roll();
         pthread_mutex_lock(&watch_lock);
         if (watch_check) watch_check();
         pthread_mutex_unlock(&watch_lock);
@@ -59,8 +99,10 @@ static void *watch(void *unused) {
 }
 
 void ranks_start(void) {
-    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
-    sigaction(SIGUSR1, &action, NULL);
+    // A closed stream's number would go to the next file, which would then get what is printed.
+    for (int stream = 0; stream <= 2; stream++)
+        if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR);
+    catch_signal(SIGUSR1);
     if (!getenv("OMPI_COMM_WORLD_SIZE") && !getenv("PMIX_RANK") && !getenv("PMI_RANK")) {
         // Without a launcher, start no daemon, and make no folder that other such runs would share.
         setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
@@ -70,7 +112,7 @@ void ranks_start(void) {
     MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &level);
     MPI_Comm_rank(MPI_COMM_WORLD, &world.rank);
     MPI_Comm_size(MPI_COMM_WORLD, &world.size);
-    MPI_Comm_dup(MPI_COMM_WORLD, &claims);
+    MPI_Comm_dup(MPI_COMM_WORLD, &notes);
 
     MPI_Comm host;
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
@@ -81,11 +123,28 @@ void ranks_start(void) {
 
     if (level < MPI_THREAD_MULTIPLE) crash("this MPI lacks MPI_THREAD_MULTIPLE; use Open MPI");
     if (pthread_create(&watcher, NULL, watch, NULL)) crash("cannot start a thread");
-    sigaction(SIGTERM, &action, NULL);
+    catch_signal(SIGTERM);
     started = true;
 }
 
+void ranks_refuse_other_launchers(void) {
+    static const char *const sizes[] = {"PMI_SIZE", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS"};
+    if (world.size > 1 || getenv("OMPI_COMM_WORLD_SIZE")) return;
+    for (int i = 0; i < COUNT(sizes); i++) {
+        long size = strtol(getenv(sizes[i]) ?: "", NULL, 10);
+        if (size > 1)
+            refuse("%s is %ld, but this process has found no other rank, so each would train "
+                   "alone; start them with Open MPI's mpirun, or unset %s to run one alone",
+                   sizes[i], size, sizes[i]);
+    }
+}
+
 void ranks_exit(int status) {
+    if (status == 0 && (fflush(stdout) || ferror(stdout))) {
+        fputs("error: some output is lost: standard output is closed, or its disk is full\n",
+              stderr);
+        status = 1;
+    }
     if (started) {
         ending = true;
         pthread_join(watcher, NULL);
@@ -116,16 +175,11 @@ void ranks_stop(int status, const char *message) {
 // No vote is possible here. The first rank to claim the error speaks, or the lowest of those whose
 // claims cross in the post.
 static bool wins_claim(void) {
-    if (claimed_by(MPI_ANY_SOURCE)) return false;
-    // NOLINTNEXTLINE(clang-analyzer-optin.mpi.MPI-Checker): a dead rank must not be waited for
-    for (int rank = 0; rank < world.size; rank++) {
-        MPI_Request request;
-        MPI_Isend(NULL, 0, MPI_BYTE, rank, 0, claims, &request);
-        MPI_Request_free(&request);
-    }
+    if (posted_by(MPI_ANY_SOURCE, CLAIM)) return false;
+    for (int rank = 0; rank < world.size; rank++) post(rank, CLAIM);
     for (double end = seconds_now() + 0.15; seconds_now() < end; usleep(1000))
         for (int rank = 0; rank < world.rank; rank++)
-            if (claimed_by(rank)) return false;
+            if (posted_by(rank, CLAIM)) return false;
     return true;
 }
 

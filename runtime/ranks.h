@@ -11,7 +11,8 @@ typedef struct {
 extern World world; // rank 0 of 1 until ranks_start
 
 void ranks_start(void);
-NORETURN void ranks_exit(int status); // on all ranks together
+void ranks_refuse_other_launchers(void);
+NORETURN void ranks_exit(int status); // on all ranks together; lost output turns 0 into 1
 
 // Collectives on host memory. Each first lets any rank in refuse() or fail() end the run.
 void ranks_agree(void); // a barrier
@@ -32,5 +33,9 @@ void say_line(const char *line); // whole and flushed, from rank 0 only
 #define say(...) say_line(text_of(__VA_ARGS__).text)
 
 unsigned ranks_any_wait(void);         // numbers the ranks_any that this rank is in, or is 0
-bool ranks_stop_requested(void);       // has this rank had a SIGUSR1?
 void ranks_watch(void (*check)(void)); // calls check from another thread, every 50 ms
+
+// SIGUSR1 and SIGTERM ask for a stop, and SIGTERM gives it half a second. A patient rank takes the
+// time it needs, and also takes SIGHUP and SIGPIPE as such requests.
+int ranks_stop_signal(void); // the last that this rank had, or 0
+void ranks_be_patient(void);

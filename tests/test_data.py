@@ -43,6 +43,16 @@ def npy_claiming(shape):
     return b"\x93NUMPY\1\0" + struct.pack("<H", len(fields)) + fields + bytes(80)
 
 
+def index(code, width, lengths=(100, 1), documents=True):
+    """Megatron's .idx, or without documents fairseq's."""
+    count, starts = len(lengths), width * np.cumsum([0, *lengths[:-1]], dtype="<i8")
+    head = b"MMIDIDX\0\0" + struct.pack("<QBQ", 1, code, count)
+    body = np.asarray(lengths, "<i4").tobytes() + starts.tobytes()
+    if not documents:
+        return head + body
+    return head + struct.pack("<Q", count + 1) + body + np.arange(count + 1, dtype="<i8").tobytes()
+
+
 def put(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
@@ -87,6 +97,43 @@ def test_every_format_gives_the_same_stream(tmp_path, name):
     assert stream["hash"] == reference_hash(TOKENS.tolist())
 
 
+@pytest.mark.parametrize("documents", [True, False])
+@pytest.mark.parametrize(("code", "dtype"), [(8, "<u2"), (4, "<i4"), (5, "<i8")])
+def test_a_bin_is_what_its_index_says(tmp_path, code, dtype, documents):
+    put(tmp_path / "a.bin", TOKENS.astype(dtype).tobytes())
+    put(tmp_path / "a.idx", index(code, int(dtype[2]), documents=documents))
+    for path in (
+        tmp_path,
+        tmp_path / "a.bin",
+        tmp_path / "a",
+        f"{tmp_path}/a.idx {tmp_path}/a.bin",
+    ):
+        assert read(path, seq_len=100)["read"] == [TOKENS.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (index(4, 4, (100, 2)), "promises 102 tokens and it holds 101"),
+        (index(8, 2), "longer than"),
+        (index(7, 4), "unknown type 7"),
+        (index(4, 4)[:45], "damaged .idx"),
+        (index(4, 4)[:20], "damaged .idx"),
+        (index(4, 4).replace(b"\0\1", b"\0\2", 1), "damaged .idx"),
+    ],
+    ids=range(6),
+)
+def test_an_index_that_does_not_fit(tmp_path, content, cause):
+    put(tmp_path / "a.bin", TOKENS.astype("<i4").tobytes())
+    put(tmp_path / "a.idx", content)
+    assert cause in refusal(tmp_path)
+
+
+def test_narrow_tokens_with_few_values_or_much_padding_do_not_look_wide(tmp_path):
+    for tokens in (TOKENS % 4, [*TOKENS, *[0] * 5000], [0] * 300):
+        assert whole(put(tmp_path / "a.bin", np.asarray(tokens, "<u2").tobytes())) == list(tokens)
+
+
 def test_rows_of_a_matrix_follow_each_other(tmp_path):
     assert whole(put(tmp_path / "a.npy", npy([[1, 2, 3], [4, 5, 6]]))) == [1, 2, 3, 4, 5, 6]
 
@@ -127,6 +174,13 @@ BAD = {
     "vocabulary.bin": (shard(TOKENS, spare=records(-4)), "vocabulary of -4"),
     "odd.bin": (b"\1\2\3", "odd number of bytes"),
     "uint32.bin": (TOKENS.astype("<u4").tobytes(), "32-bit"),
+    "int64.bin": (TOKENS.astype("<i8").tobytes(), "--token-type"),
+    "padded.bin": (np.array([*TOKENS, *[0] * 900], "<u4").tobytes(), "--token-type"),
+    "labels.bin": (np.array([*TOKENS * 4, *[-100] * 900], "<i4").tobytes(), "--token-type"),
+    "four-letters.bin": ((TOKENS % 4).astype("<u4").tobytes(), "--token-type"),
+    "alone.idx": (index(8, 2), "Megatron index"),
+    "long-line": (b'{"text": "%s"}\n{"text": "b"}\n' % (b"a" * 70000), "JSON Lines"),
+    "spaced-lines": (b'\n{ "text": "a" }\n\n{ "text": "b" }\n', "JSON Lines"),
     "error-page.bin": (b"<html>Not found</html>\n" * 4, "is text"),
     "float.npy": (npy(TOKENS, "<f4"), "'<f4'"),
     "big-endian.npy": (npy(TOKENS, ">i4"), "'>i4'"),
@@ -188,6 +242,13 @@ def test_files_join_in_bytewise_order_however_they_are_named(tmp_path):
     listed = " ".join(f"{tmp_path}/{name}" for name in reversed(names))
     for paths in (tmp_path, f"{tmp_path}/", f"{tmp_path}/*", listed, f"{listed} {tmp_path}/b*"):
         assert bytes(whole(paths)).decode() == "".join(f"<{name}>" for name in names)
+
+
+def test_a_file_spelled_twice_is_read_once(tmp_path):
+    put(tmp_path / "d/a", b"first "), put(tmp_path / "d/b", b"second")
+    (tmp_path / "link").symlink_to("d")
+    for again in ("d/./a", "d//b", "d/../d", "link/a", "d/*"):
+        assert bytes(whole(f"{tmp_path}/d {tmp_path}/{again}")) == b"first second"
 
 
 def test_a_name_that_exists_is_no_glob(tmp_path):
@@ -420,6 +481,40 @@ def test_text_and_its_shards_train_alike(tmp_path, text, ranks):
         put(tmp_path / f"shards/{number:03}.bin", shard(part))
     expected = losses(windows, tmp_path / "a", "--steps 3", ranks)
     assert losses(tmp_path / "shards/*.bin", tmp_path / "b", "--steps 3", ranks) == expected
+
+
+def test_token_type_reads_bare_tokens_under_any_name(tmp_path):
+    tokens = TOKENS % 256
+    expected = losses(put(tmp_path / "a.bin", shard(tokens)), tmp_path / "out", "--steps 2")
+    files = {"uint16": "a.ds", "uint32": "a.npy", "int32": "a.bin", "int64": "a"}
+    put(tmp_path / "uint16/a.ds.index", bytes(8))
+    put(tmp_path / "uint16/a.ds.metadata", b"gpt2|2\n101\n")
+    for name, file in files.items():
+        put(tmp_path / name / file, tokens.astype(name).tobytes())
+        flags = f"--steps 2 --token-type {name}"
+        assert losses(tmp_path / name, tmp_path / f"out-{name}", flags) == expected
+    assert losses(tmp_path / "a.bin", tmp_path / "header", flags) == expected
+
+
+def test_a_token_file_takes_no_address_space(tmp_path):
+    path = sparse_file(tmp_path / "a.bin", b"", 10**10, {})
+    argv = command("train", f"{SMALL} --seq-len 32 --steps 1 --threads 1 --data {path}")
+    limited = ["sh", "-c", 'ulimit -v 8000000 && exec "$@"', "sh", *argv]
+    done = subprocess.run(limited, env=ENV, capture_output=True, text=True, timeout=100)
+    if "AddressSanitizer" in done.stderr:
+        pytest.skip("the sanitizer itself needs more address space")
+    assert done.returncode == 0 and "10000000000 tokens" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "noticed"),
+    [("fineweb_val_0.txt", True), ("Validation/a", True), ("valid", True), ("rival.txt", False)],
+)
+def test_validation_files_inside_the_data_get_a_notice(tmp_path, text, name, noticed):
+    put(tmp_path / "a.txt", text.read_bytes())
+    path = put(tmp_path / name, b"held out")
+    console = train(f"{SMALL} --seq-len 8 --steps 1 --data {tmp_path}").stdout
+    assert (f"notice: --data trains on {path}" in console) == noticed == ("notice" in console)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

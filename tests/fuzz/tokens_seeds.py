@@ -18,9 +18,17 @@ def npy(version: int, descr: str, shape: str, fortran: bool = False) -> bytes:
     return b"\x93NUMPY" + bytes([version, 0]) + length + fields + bytes(range(6 * int(descr[2])))
 
 
+def index(code: int, width: int, documents: bytes) -> bytes:
+    """Of two sequences in 48 bytes. Megatron's counts its documents, and fairseq's does not."""
+    sequences = struct.pack("<2i2q", 1, 48 // width - 1, 0, width)
+    return b"MMIDIDX\0\0" + struct.pack("<QBQ", 1, code, 2) + documents + sequences + documents
+
+
 SEEDS = [
+    index(4, 4, struct.pack("<q", 1)),
+    index(8, 2, b""),
     shard(20240520, 1, 2),
-    shard(20240801, 7, 4, struct.pack("<4si", b"vocb", 70000)),
+    shard(20240801, 7, 4, struct.pack("<4s2iQ", b"vocb", 70000, 5, 1 << 60)),
     npy(1, "<u2", "(6,)"),
     npy(2, "<i4", "(2, 3)"),
     npy(3, "<i8", "(6, 1)", fortran=True),
