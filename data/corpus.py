@@ -1,31 +1,47 @@
-"""Reads text files and JSON Lines as clean documents, a bounded piece at a time."""
+"""Reads text files, JSON Lines and Parquet as documents, a bounded piece at a time."""
 
+import bz2
 import codecs
+import contextlib
 import glob
 import gzip
 import io
 import json
+import lzma
 import os
 import re
-import unicodedata
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 PIECE_CHARS = 1 << 16
-CONTEXT_CHARS = 64
+CONTEXT_CHARS = 256
 LINE_LIMIT = 1 << 28  # characters in one JSON line, which is parsed whole
+PARQUET_ROWS = 32  # read together; each may be a book
 
-EXPORT = "export its text as JSON Lines"
+
+def open_with_arrow(codec: str, raw: BinaryIO) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(raw, codec)
+
+
+# How each kind of file starts, and what opens it.
+UNPACKERS: dict[str, tuple[bytes, Callable[[BinaryIO], Any]]] = {
+    "gzip": (rb"\x1f\x8b", gzip.open),
+    "bzip2": (rb"BZh[1-9](1AY|\x17rE)", bz2.open),
+    "xz": (rb"\xfd7zXZ", lzma.open),
+    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", partial(open_with_arrow, "zstd")),
+    "LZ4": (rb"\x04\x22\x4d\x18", partial(open_with_arrow, "lz4")),
+}
+PARQUET = b"PAR1\x15"
 FOREIGN = {
-    b"\x28\xb5\x2f\xfd": "a zstd file; unpack it first",
-    b"\xfd7zXZ": "an xz file; unpack it first",
-    b"BZh91AY": "a bzip2 file; unpack it first",
     b"PK\x03\x04": "a zip file or an Office document; unpack it, or save it as plain text",
-    b"PAR1\x15": f"a Parquet file; {EXPORT}",
-    b"ARROW1": f"an Arrow file; {EXPORT}",
+    PARQUET: "a Parquet file inside a compressed one; unpack it first",
+    b"ARROW1": "an Arrow file; export its text as Parquet or JSON Lines",
     b"%PDF-": "a PDF file; extract its text first",
     b"version https://git-lfs": "a Git LFS pointer, not the data; run git lfs pull",
 }
@@ -51,18 +67,39 @@ class InputError(Exception):
     """A fault in the user's flags or files. The message names it and says what would work."""
 
 
+class Unskipped(InputError):
+    """One that already offers --skip-bad."""
+
+
 class Piece(NamedTuple):
     text: str
     context: str  # the end of the piece before, or "" where a document starts
     where: str  # for messages
 
 
+class Faults:
+    """Files and records that cannot be read end the run, or with --skip-bad are counted."""
+
+    def __init__(self, skip: bool) -> None:
+        self.skip = skip
+        self.counts: Counter[str] = Counter()
+        self.examples: list[str] = []
+
+    def add(self, kind: str, fault: object) -> None:
+        if not self.skip:
+            raise Unskipped(f"{fault}; or skip such {kind} with --skip-bad")
+        self.counts[kind] += 1
+        if self.counts[kind] <= 5:
+            self.examples.append(str(fault))
+
+
+# ---- Finding files ----
+
+
 def walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    if path.is_file():
+    """Yields all but the folders that can be listed. Reading then tells what is wrong with them."""
+    if not os.path.isdir(path) or not os.access(path, os.R_OK | os.X_OK):
         yield path
-    elif not path.is_dir():
-        fault = "is a pipe or a device" if path.exists() else "does not exist"
-        raise InputError(f"{path} {fault}; give text files, JSON Lines or folders of them")
     elif path.resolve() not in above:  # else a link leads round in a circle
         for child in path.iterdir():
             if not child.name.startswith("."):
@@ -71,7 +108,7 @@ def walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 def find_files(inputs: list[str]) -> list[Path]:
     """Each file once: the inputs in the order given, folders and globs in bytewise name order."""
-    files: dict[Path, Path] = {}
+    files: dict[str, Path] = {}
     for name in inputs:
         matches = [name] if os.path.lexists(name) else glob.glob(name, recursive=True)
         if not matches:
@@ -80,8 +117,11 @@ def find_files(inputs: list[str]) -> list[Path]:
         if not found:
             raise InputError(f"{name} is an empty folder; give one with text or JSON Lines")
         for file in sorted(found, key=os.fsencode):
-            files.setdefault(file.resolve(), file)
+            files.setdefault(os.path.realpath(file), file)
     return list(files.values())
+
+
+# ---- Text and records ----
 
 
 def check_text(text: str, path: Path, line: int) -> None:
@@ -102,12 +142,12 @@ def cut_document(chunks: Iterable[str], where: str) -> Iterator[Piece]:
         if len(rest) >= PIECE_CHARS // 2:
             ends = (found.end() for cut in CUTS if (found := cut.match(rest)))
             end = next(ends, len(rest))
-            text, rest = unicodedata.normalize("NFC", rest[:end]), rest[end:]
+            text, rest = rest[:end], rest[end:]
             yield Piece(text, context, where)
-            context = text[-CONTEXT_CHARS:]
+            context = (context + text)[-CONTEXT_CHARS:]
         rest += chunk
     if rest:
-        yield Piece(unicodedata.normalize("NFC", rest), context, where)
+        yield Piece(rest, context, where)
 
 
 def text_chunks(stream: TextIO, path: Path) -> Iterator[str]:
@@ -118,7 +158,7 @@ def text_chunks(stream: TextIO, path: Path) -> Iterator[str]:
         yield chunk
 
 
-def field_text(line: str, field: str, where: str) -> str:
+def parse_record(line: str, field: str, where: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -130,70 +170,134 @@ def field_text(line: str, field: str, where: str) -> str:
         ) from None
     if not isinstance(record, dict):
         raise InputError(f'{where} is not a JSON object; write each line as {{"{field}": "..."}}')
-    if field not in record:
-        names = ", ".join(map(repr, list(record)[:10])) or "none"
-        raise InputError(f"{where} has no field {field!r} (it has {names}); name one with --field")
+    return record
+
+
+def require_field(field: str, names: Iterable[str], where: str) -> None:
+    if field not in names:
+        some = ", ".join(map(repr, list(names)[:10])) or "none"
+        raise InputError(f"{where} has no field {field!r} (it has {some}); name one with --field")
+
+
+def record_pieces(record: dict[str, Any], field: str, where: str) -> Iterator[Piece]:
+    require_field(field, record, where)
     text = record[field]
     if not isinstance(text, str):
         raise InputError(
-            f"{where} has {json.dumps(text):.40} as {field!r}, not a string; "
-            "mend the line, or name another field with --field"
+            f"{where} has {json.dumps(text, default=repr):.40} as {field!r}, not a string; "
+            "mend the record, or name another field with --field"
         )
     if SURROGATE.search(text):
         raise InputError(f"{where} escapes half of a UTF-16 surrogate pair; mend the line")
-    return text
+    chunks = (text[at : at + PIECE_CHARS] for at in range(0, len(text), PIECE_CHARS))
+    return cut_document(chunks, where)
 
 
-def json_pieces(stream: TextIO, path: Path, field: str) -> Iterator[Piece]:
+def json_pieces(stream: TextIO, path: Path, field: str, faults: Faults) -> Iterator[Piece]:
     for number, line in enumerate(iter(partial(stream.readline, LINE_LIMIT), ""), 1):
         where = f"{path}, line {number}"
         if len(line) == LINE_LIMIT:
             raise InputError(f"{where} reaches {LINE_LIMIT} characters; put it in a text file")
-        check_text(line, path, number)
         line = line.lstrip("\ufeff").rstrip()  # joining files leaves their BOMs inside
-        if line:
-            text = field_text(line, field, where)
-            chunks = (text[at : at + PIECE_CHARS] for at in range(0, len(text), PIECE_CHARS))
-            yield from cut_document(chunks, where)
+        try:
+            check_text(line, path, number)
+            if line:
+                yield from record_pieces(parse_record(line, field, where), field, where)
+        except InputError as error:
+            faults.add("records", error)
 
 
-def is_json_lines(path: Path, start: str) -> bool:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in (".jsonl", ".ndjson", ".json"):
-        return True
-    return suffix != ".txt" and bool(re.match(r'\s*\{".*\}\s*(\n\s*\{"|\Z)', start))
+def parquet_pieces(raw: BinaryIO, path: Path, field: str, faults: Faults) -> Iterator[Piece]:
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+        require_field(field, file.schema_arrow.names, str(path))
+        batches = file.iter_batches(PARQUET_ROWS, columns=[field], use_threads=False)
+        for number, record in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
+            try:
+                yield from record_pieces(record, field, f"{path}, row {number}")
+            except InputError as error:
+                faults.add("records", error)
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is a truncated or damaged Parquet file ({error})") from None
 
 
-def file_pieces(raw: io.BufferedReader, path: Path, field: str) -> Iterator[Piece]:
-    unpacked = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-    head = unpacked.read(32)
-    unpacked.seek(0)
+# ---- Whole files ----
+
+
+def packing(raw: io.BufferedReader) -> str:
+    return next((name for name, (start, _) in UNPACKERS.items() if re.match(start, raw.peek())), "")
+
+
+def open_text(raw: io.BufferedReader, path: Path) -> TextIO:
+    unpacked = io.BufferedReader(UNPACKERS[kind][1](raw)) if (kind := packing(raw)) else raw
+    head = unpacked.peek(32)
     for start, what in FOREIGN.items():
         if head.startswith(start):
             raise InputError(f"{path} is {what}")
     encoding = next((name for bom, name in BOMS.items() if head.startswith(bom)), "utf-8-sig")
-    stream = io.TextIOWrapper(unpacked, encoding, errors="mark")  # reads CRLF and CR as LF
-    json_lines = is_json_lines(path, stream.read(PIECE_CHARS))
-    stream.seek(0)
-    if json_lines:
-        yield from json_pieces(stream, path, field)
-    else:
-        yield from cut_document(text_chunks(stream, path), str(path))
-    stream.detach()  # or it would close `raw`
+    return io.TextIOWrapper(unpacked, encoding, errors="mark")  # reads CRLF and CR as LF
 
 
-def read_pieces(path: Path, field: str, advance: Callable[[int], object]) -> Iterator[Piece]:
-    """A text file is one document, and JSON Lines has one on each line. Empty ones are left out.
-    Calls `advance` with each further number of the file's bytes read."""
+def is_json_lines(path: Path) -> bool:
+    """By its suffix; or else by an object on its only line, or two lines that open one."""
+    suffix = Path(re.sub(r"\.(gz|bz2|xz|zstd?|lz4)$", "", path.name.lower())).suffix
+    if suffix in (".jsonl", ".ndjson", ".json", ".txt"):
+        return suffix != ".txt"
+    with path.open("rb") as raw, open_text(raw, path) as stream:
+        start = stream.read(PIECE_CHARS).lstrip()
+        if not re.match(r'\{ *"', start):
+            return False
+        first, _, rest = (start + stream.readline(LINE_LIMIT) + stream.read(256)).partition("\n")
+    return rest.lstrip().startswith("{") if rest.strip() else first.rstrip().endswith("}")
+
+
+def file_pieces(path: Path, field: str, faults: Faults) -> Iterator[tuple[Piece, int]]:
+    """Yields each piece with the number of the file's bytes that have been read."""
+    if not os.path.isfile(path) and not os.path.isdir(path):
+        fault = "a pipe or a device" if os.path.exists(path) else "a link to nothing"
+        raise InputError(f"{path} is {fault}; give regular files, or folders of them")
+    kind = ""
     try:
-        with path.open("rb") as raw:
-            done = 0
-            for piece in file_pieces(raw, path, field):
-                advance(raw.tell() - done)
-                done = raw.tell()
+        with path.open("rb") as raw, contextlib.ExitStack() as stack:
+            kind = packing(raw) or "Parquet"
+            if raw.peek(8).startswith(PARQUET):
+                pieces = parquet_pieces(raw, path, field, faults)
+            elif is_json_lines(path):
+                pieces = json_pieces(stack.enter_context(open_text(raw, path)), path, field, faults)
+            else:
+                chunks = text_chunks(stack.enter_context(open_text(raw, path)), path)
+                pieces = cut_document(chunks, str(path))
+            for piece in pieces:
+                yield piece, raw.tell()
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise InputError(f"{path} cannot be read: {error.strerror}") from None
+        raise InputError(f"{path} is a truncated or damaged {kind} file ({error})") from None
+
+
+def size_of(path: Path) -> int:
+    return path.stat().st_size if os.path.isfile(path) else 0
+
+
+def read_pieces(
+    files: list[Path], field: str, faults: Faults, advance: Callable[[int], object]
+) -> Iterator[Piece]:
+    """A text file is one document, and each record has one. Empty ones are left out. Calls
+    `advance` with each further number of bytes read."""
+    for path in files:
+        done = 0
+        try:
+            if faults.skip:  # a file is skipped whole, so its end must be known to be good
+                for _ in file_pieces(path, field, Faults(skip=True)):
+                    pass
+            for piece, position in file_pieces(path, field, faults):
+                advance(position - done)
+                done = position
                 yield piece
-            advance(raw.tell() - done)
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(f"{path} is a truncated or damaged gzip file ({error})") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}") from None
+        except Unskipped:
+            raise
+        except InputError as error:
+            faults.add("files", error)
+        advance(size_of(path) - done)

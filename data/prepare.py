@@ -1,10 +1,12 @@
 #!/usr/bin/env python3
-"""Tokenizes text and JSON Lines, plain or gzipped, into shards in DIR/train and DIR/val.
-A text file is one document, and JSON Lines has one on each line."""
+"""Tokenizes text, JSON Lines and Parquet, plain or compressed, into shards in DIR/train and
+DIR/val. A text file is one document, and each line of JSON Lines or row of Parquet has one."""
 
 import argparse
 import contextlib
+import io
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -13,24 +15,34 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from corpus import InputError, Piece, find_files, read_pieces
+from corpus import Faults, InputError, Piece, find_files, read_pieces, size_of
 
+TOKENIZER = ".tokenizer"  # beside the shards, and hidden from what reads a folder of data
 BATCH_CHARS = 1 << 20  # tokenized together, on all cores
 WHOLE_DOCUMENT_TOKENS = 1 << 16  # how far the validation split moves to keep a document whole
 
 
+def one_line(message: object) -> str:
+    return re.sub(r"[\0-\x1f]", "?", str(message))  # a name may hold anything
+
+
 def stop(status: int, message: object) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {one_line(message)}", file=sys.stderr)
     sys.exit(status)
 
 
+def restart_with(modules: str) -> NoReturn:
+    python = str(Path(__file__).resolve().parent.parent / "scripts/python")
+    os.execv(python, [python, modules, *sys.argv])
+
+
 try:
-    from encoders import Encoder
-    from shards import Shards
+    from documents import Documents
+    from encoders import Encoder, make_encoder
+    from shards import Origin, Shards
     from tqdm import tqdm
 except ModuleNotFoundError:
-    PYTHON = Path(__file__).resolve().parent.parent / "scripts/python"
-    os.execv(PYTHON, [PYTHON, "numpy,tokenizers,tqdm", *sys.argv])
+    restart_with("numpy,tokenizers,tqdm")
 
 
 class Parser(argparse.ArgumentParser):
@@ -49,7 +61,7 @@ def parse_flags() -> argparse.Namespace:
         metavar="NAME|FILE|bytes",
         help="a model's name on Hugging Face, its folder or its tokenizer.json (default: bytes)",
     )
-    add("--field", default="text", help="where JSON Lines has the text (default: text)")
+    add("--field", default="text", help="where a record has its text (default: text)")
     add(
         "--doc-token",
         metavar="ID|NAME",
@@ -62,9 +74,14 @@ def parse_flags() -> argparse.Namespace:
         metavar="X",
         help="the share of tokens, from the end, for DIR/val; 0 for none (default: 0.01)",
     )
+    add("--literal", action="store_true", help="keep the names of special tokens as plain text")
+    add("--skip-bad", action="store_true", help="skip and count unreadable files and records")
+    add("--min-tokens", type=int, default=0, metavar="N", help="skip documents of fewer tokens")
     flags = parser.parse_intermixed_args()
     if not 0 <= flags.val_fraction < 1:
         parser.error(f"--val-fraction is {flags.val_fraction}, but must be from 0 to below 1")
+    if flags.min_tokens < 0:
+        parser.error(f"--min-tokens is {flags.min_tokens}, but must be 0 or more")
     return flags
 
 
@@ -87,8 +104,10 @@ def staging_folder(out: Path) -> Iterator[Path]:
         raise InputError(f"--out {out} cannot be written: {error.strerror}") from None
     try:
         yield staging
-        for split in sorted(staging.iterdir(), reverse=True):  # train last: it marks a whole result
-            split.rename(out / split.name)
+        shutil.rmtree(out / TOKENIZER, ignore_errors=True)  # that of shards which are gone
+        for name in (TOKENIZER, "val", "train"):  # train last: it marks a whole result
+            if (staging / name).exists():
+                (staging / name).rename(out / name)
     finally:
         shutil.rmtree(staging)
         with contextlib.suppress(OSError):  # only empty ones go
@@ -107,21 +126,22 @@ def batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     yield batch
 
 
-def tokenize(shards: Shards, files: list[Path], field: str, encoder: Encoder) -> int:
-    """Returns the number of documents."""
-    documents = 0
-    total = sum(file.stat().st_size for file in files)
+def tokenize(
+    documents: Documents, files: list[Path], field: str, encoder: Encoder, faults: Faults
+) -> None:
+    total = sum(map(size_of, files))
     seconds = 0.1 if sys.stderr.isatty() else 30  # a job's log keeps every redraw
     with tqdm(total=total, unit="B", unit_scale=True, mininterval=seconds, maxinterval=60) as bar:
-        for batch in batches(p for file in files for p in read_pieces(file, field, bar.update)):
-            tokens: list[int] = []
-            for ids in encoder.encode(batch):
-                tokens += ids
-            shards.append(tokens)
-            documents += sum(not piece.context for piece in batch)
-    if shards.count == documents:
-        raise InputError(f"there is no text in {files[0]}" + " or the others" * (len(files) > 1))
-    return documents
+        for ids in encoder.stream(batches(read_pieces(files, field, faults, bar.update))):
+            documents.add(ids)
+    documents.close()
+    documents.flush()
+    if documents.lengths:
+        return
+    if documents.short:
+        raise InputError(f"no document has --min-tokens {documents.min_tokens}; lower it")
+    others, why = " or the others" * (len(files) > 1), [f": {e}" for e in faults.examples[:1]]
+    raise InputError(f"there is no text in {files[0]}{others}{''.join(why)}")
 
 
 def split_off(val: Shards, train: Shards, fraction: float, doc_token: int) -> bool:
@@ -142,37 +162,59 @@ def split_off(val: Shards, train: Shards, fraction: float, doc_token: int) -> bo
     return not len(starts)
 
 
+def summarize(files: list[Path], documents: Documents, faults: Faults) -> None:
+    print(
+        f"files: {len(files) - faults.counts['files']:,}, "
+        f"documents: {documents.lengths.total():,}, vocabulary: {documents.shards.origin.vocab:,}"
+    )
+    low, median, high, longest = documents.quartiles()
+    print(f"tokens in a document: quartiles {low:,} / {median:,} / {high:,}, longest {longest:,}")
+    if documents.min_tokens:
+        print(f"skipped as short: {documents.short:,} documents")
+    if faults.skip:
+        counts = faults.counts
+        print(f"skipped as bad: {counts['files']:,} files, {counts['records']:,} records")
+    for example in faults.examples:
+        print(f"  {one_line(example)}")
+
+
 def prepare(flags: argparse.Namespace) -> None:
-    files = find_files(flags.inputs)
+    files, faults = find_files(flags.inputs), Faults(flags.skip_bad)
     with staging_folder(flags.out) as staging:
-        encoder = Encoder(flags.tokenizer, flags.doc_token)
-        train = Shards(staging / "train", encoder.vocab)
-        documents = tokenize(train, files, flags.field, encoder)
-        splits, cut_document = {"--data": train}, False
+        encoder = make_encoder(flags.tokenizer, flags.doc_token, flags.literal)
+        encoder.save(staging / TOKENIZER)
+        origin = Origin(encoder.vocab, encoder.doc_token, encoder.fingerprint())
+        train = Shards(staging / "train", origin)
+        documents = Documents(train, encoder.end_token, flags.min_tokens)
+        tokenize(documents, files, flags.field, encoder, faults)
+        splits, notes = {"--data": train}, encoder.notes
         if flags.val_fraction:
-            val = splits["--val-data"] = Shards(staging / "val", encoder.vocab)
-            cut_document = split_off(val, train, flags.val_fraction, encoder.doc_token)
+            val = splits["--val-data"] = Shards(staging / "val", origin)
+            if split_off(val, train, flags.val_fraction, encoder.doc_token):
+                notes += ["the split falls inside a long document, whose end is now one of its own"]
         for shards in splits.values():
             shards.finish()
 
-    print(f"files: {len(files):,}, documents: {documents:,}, vocabulary: {encoder.vocab:,}")
+    summarize(files, documents, faults)
     command = ["./train"]
     for flag, shards in splits.items():
         folder = flags.out / shards.folder.name
-        print(f"{folder}: {shards.count:,} tokens")
+        print(f"{one_line(folder)}: {shards.count:,} tokens")
         command += [flag, str(folder)]
-    if cut_document:
-        print("note: the split falls inside a long document, whose end is now one of its own")
-    if encoder.spelled:
-        print(f"note: the document token's name is kept as plain text {encoder.spelled:,} times")
+    for note in notes:
+        print(f"note: {note}")
     print(f"train with: {shlex.join(command)} --doc-token {encoder.doc_token}")
 
 
 def main() -> None:
     flags = parse_flags()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # names go out as they came in
     try:
         prepare(flags)
+    except ModuleNotFoundError:  # only some files need this one
+        restart_with("numpy,tokenizers,tqdm,pyarrow")
     except InputError as error:
         stop(2, error)
     except OSError as error:

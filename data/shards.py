@@ -3,7 +3,7 @@
 import os
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +13,21 @@ COPY_TOKENS = 1 << 20
 HEADER_BYTES = 1024
 
 
+class Origin(NamedTuple):
+    """What each header records of the tokenizer."""
+
+    vocab: int
+    doc_token: int
+    fingerprint: int
+
+
 class Shards:
     """A folder of shards. All but the last are full, so a position tells its shard."""
 
-    def __init__(self, folder: Path, vocab: int) -> None:
+    def __init__(self, folder: Path, origin: Origin) -> None:
         folder.mkdir()
-        self.folder, self.vocab = folder, vocab
-        self.dtype = np.dtype("<u2" if vocab <= 1 << 16 else "<u4")
+        self.folder, self.origin = folder, origin
+        self.dtype = np.dtype("<u2" if origin.vocab <= 1 << 16 else "<u4")
         self.count = 0
 
     def path(self, shard: int) -> Path:
@@ -61,7 +69,7 @@ class Shards:
                 path.unlink()
                 continue
             with path.open("r+b") as file:
-                file.write(struct.pack("<3i4si", magic, version, count, b"vocb", self.vocab))
+                file.write(struct.pack("<3i4s2iQ", magic, version, count, b"vocb", *self.origin))
                 file.truncate(self.offset(count))
                 file.flush()
                 os.fsync(file.fileno())

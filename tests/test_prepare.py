@@ -1,7 +1,10 @@
 """data/prepare.py, with tokenizers made here."""
 
+import bz2
 import gzip
+import io
 import json
+import lzma
 import os
 import resource
 import shlex
@@ -10,16 +13,18 @@ import signal
 import subprocess
 import sys
 import tracemalloc
-import unicodedata
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 from harness import ROOT, SMALL, error_line, read_log, train
 
 SCRIPT = ROOT / "data/prepare.py"
 sys.path.insert(0, str(SCRIPT.parent))
 import corpus  # noqa: E402
+import documents  # noqa: E402
 import prepare  # noqa: E402
 import shards  # noqa: E402
 
@@ -92,6 +97,19 @@ THE, RING = 130, 134  # with their leading spaces
 
 # ---- Reading ----
 
+
+def packed(text, codec):
+    return pyarrow.compress(text.encode(), codec, asbytes=True)
+
+
+def parquet(texts, field="text", **options):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(
+        pyarrow.table({"id": range(len(texts)), field: texts}), file, **options
+    )
+    return file.getvalue()
+
+
 SAVED = {
     "clean": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
@@ -100,8 +118,12 @@ SAVED = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "decomposed": lambda text: unicodedata.normalize("NFD", text).encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode(), 1),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "zstd": lambda text: packed(text, "zstd"),
+    "zstd-frames": lambda text: packed(text[:20], "zstd") + packed(text[20:], "zstd"),
+    "lz4": lambda text: packed(text, "lz4"),
     "gzip-utf-16": lambda text: gzip.compress(text.encode("utf-16")),
 }
 
@@ -120,6 +142,24 @@ def test_blank_lines_and_empty_documents_leave_no_token(run, name):
     Path(name).write_text('\n{"body": "a"}\n \n{"body": ""}\n\ufeff{"body": "\\u00e9\\n"}')
     run(f"{name} --field body --val-fraction 0")
     assert tokens() == as_bytes(["a", "\u00e9\n"])
+
+
+@pytest.mark.parametrize("compression", ["none", "snappy", "zstd"])
+def test_parquet_has_a_document_in_each_row(run, compression):
+    docs = [f"{doc} {i}" for i in range(40) for doc in DOCS]
+    Path("a").write_bytes(parquet(["", *docs], "body", compression=compression, row_group_size=50))
+    run("a --field body --val-fraction 0")
+    assert tokens() == as_bytes(docs)
+
+
+@pytest.mark.parametrize("size", [1, 65_520, 65_523, 65_524, 65_525, 200_000])
+@pytest.mark.parametrize("more", [[], ["b"]])
+def test_json_lines_are_known_whatever_the_first_lines_length(run, size, more):
+    docs = ["a" * size, *more]
+    Path("wiki_00").write_text("".join(json.dumps({"text": doc}) + "\n" for doc in docs))
+    Path("notes").write_text(notes := '{"a": 1} is an object.\n' + "b" * size)
+    run("wiki_00 notes --val-fraction 0")
+    assert tokens() == as_bytes([*docs, notes])
 
 
 def test_folders_and_globs_give_each_file_once_in_order(run):
@@ -146,7 +186,14 @@ BAD = {
     "null.jsonl": (b'{"text": null}', "line 1 has null as 'text'"),
     "surrogate.jsonl": (b'{"text": "\\ud83d"}', "line 1 escapes half"),
     "cut.gz": (gzip.compress(GOOD_LINE * 9)[:-9], "truncated or damaged gzip"),
-    "a.parquet": (b"PAR1\x15\x04", "Parquet"),
+    "cut.bz2": (bz2.compress(GOOD_LINE * 9)[:-9], "truncated or damaged bzip2"),
+    "cut.xz": (lzma.compress(GOOD_LINE * 9)[:-9], "truncated or damaged xz"),
+    "cut.zst": (packed(LINES, "zstd")[:-9], "truncated or damaged zstd"),
+    "cut.parquet": (parquet(DOCS)[:-9], "truncated or damaged Parquet"),
+    "field.parquet": (parquet(DOCS, "body"), "no field 'text' (it has 'id', 'body')"),
+    "null.parquet": (parquet(["a", None]), "row 2 has null as 'text'"),
+    "a.parquet.gz": (gzip.compress(parquet(DOCS)), "unpack it first"),
+    "paper.pdf": (b"%PDF-1.7", "PDF"),
     "pointer.jsonl": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
 }
 
@@ -159,6 +206,40 @@ def test_bad_input_is_named_and_leaves_nothing(run, monkeypatch, name):
     Path(name).write_bytes(content)
     line = run(f"good.txt {name} --out new/folder", status=2)
     assert line.startswith(f"error: {name}") and cause in line
+    assert line.count("--skip-bad") == 1
+
+
+def test_skip_bad_keeps_all_that_is_good_and_nothing_else(run):
+    Path("in").mkdir()
+    for name, (content, _) in BAD.items():
+        Path("in", name).write_bytes(content)
+    Path("in/broken-start").write_text('{"text": "cu\n{"text": "b"}\n')
+    Path("in/dangling").symlink_to("nowhere")
+    Path("in/loop").symlink_to("loop")
+    os.mkfifo("in/pipe")
+    Path("in/z.txt").write_text(TEXT)
+    assert "in/dangling is a link to nothing" in run("in/dangling", status=2)
+    output = run("in --skip-bad --val-fraction 0")
+    assert tokens() == as_bytes(["b", "a", "a", "a", "a", TEXT])
+    assert "skipped as bad: 15 files, 12 records" in output and "in/array.json, line 1" in output
+    assert "(it has 'text')" in run("in/null.jsonl --skip-bad --field body --out no", status=2)
+
+
+@pytest.mark.parametrize("buffer", [1, 7, 1000])
+def test_short_documents_are_skipped_and_the_rest_summed_up(run, monkeypatch, buffer):
+    monkeypatch.setattr(documents, "BUFFER_TOKENS", buffer)
+    monkeypatch.setattr(shards, "SHARD_TOKENS", 5)
+    docs = ["x" * size for size in (3, 9, 8, 99, 1, 19, 29, 8)]
+    Path("a.jsonl").write_text("\n".join(json.dumps({"text": doc}) for doc in docs))
+    output = run("a.jsonl --min-tokens 10 --val-fraction 0")
+    assert tokens() == as_bytes([doc for doc in docs if len(doc) >= 9])
+    assert "documents: 4," in output and "skipped as short: 4 " in output
+    assert "quartiles 10 / 20 / 30, longest 100" in output
+
+
+def test_a_name_with_a_line_end_leaves_the_error_whole(run):
+    Path("a\nb.pdf").write_bytes(b"%PDF-")
+    assert "a?b.pdf is a PDF" in run("a*", status=2)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +251,8 @@ def test_bad_input_is_named_and_leaves_nothing(run, monkeypatch, name):
         ("a.txt --val-fraction 1", "--val-fraction"),
         ("a.txt --val-fraction nan", "--val-fraction"),
         ("a.txt --val-fraction 0.99", "leaves none"),
+        ("a.txt --min-tokens -1", "0 or more"),
+        ("a.txt --min-tokens 999", "no document has --min-tokens 999"),
         ("a.txt --doc-token 256", "from 0 to 255"),
         ("a.txt --doc-token -1", "from 0 to 255"),
         ("a.txt --doc-token 10", "a.txt has token 10 in its text"),
@@ -217,14 +300,6 @@ def test_exactly_one_document_token(run, settings, flags, doc_token):
     output = run(f"a.jsonl --tokenizer model --val-fraction 0 {flags}")
     assert tokens() == [doc_token, THE, RING, ord("!"), doc_token, RING]
     assert output.endswith(f"--doc-token {doc_token}\n")
-
-
-def test_the_document_tokens_name_in_a_text_starts_no_document(run):
-    write_tokenizer("t.json")
-    Path("a.txt").write_text("the<|endoftext|>ring<user>")
-    assert "plain text" in run("a.txt --tokenizer t.json --val-fraction 0")
-    assert tokens()[:2] == [0, THE] and tokens()[-2:] == [RING, 2]
-    assert bytes(tokens()[2:-2]).replace(b"_", b"") == b"<|endoftext|>"
 
 
 @pytest.mark.parametrize(
