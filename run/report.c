@@ -23,10 +23,9 @@ void report_shape(const Options *o, const Split *s) {
     params_free(&params);
     if (c->family != LLAMA || c->rope.scaling)
         say("family   %s, with RoPE's theta at %g%s%s", FAMILIES[c->family].type, c->rope.theta,
-            text_of(c->rope.scaling ? " and %s:%g from %d tokens" : "", ROPE_NAMES[c->rope.scaling],
-                    c->rope.factor, c->rope.original_context)
-                .text,
-            text_of(c->reach ? "; a sliding window of %d" : "", c->reach).text);
+            text_if(c->rope.scaling, " and %s:%g from %d tokens", ROPE_NAMES[c->rope.scaling],
+                    c->rope.factor, c->rope.original_context),
+            text_if(c->reach, "; a sliding window of %d", c->reach));
     say("ranks    %d = %d data-parallel x %d ring x %d Ulysses",
         s->dp.size * s->ring.size * s->ulysses.size, s->dp.size, s->ring.size, s->ulysses.size);
     say("sequence %d tokens in %d %sshard%s, %s with chunks of %d; %d rows per rank",
@@ -77,7 +76,6 @@ void report_step(const Run *r, const Step *step) {
         snprintf(NULL, 0, "%d", steps), r->step, steps, step->totals.loss, step->totals.grad_norm,
         schedule_lr(&o->schedule, r->step), (double)o->batch * o->split.seq_len / step->seconds,
         scaled(rate, 1000, (const char *[]){"", "k", "M", "G", "T", "P"}).text,
-        text_of(peak ? " (%.1f%% of peak)" : "", 100 * rate / peak).text, left / 3600,
-        left / 60 % 60, left % 60,
-        text_of(step->validated ? " | val loss %.4f" : "", step->val_loss).text);
+        text_if(peak, " (%.1f%% of peak)", 100 * rate / peak), left / 3600, left / 60 % 60,
+        left % 60, text_if(step->validated, " | val loss %.4f", step->val_loss));
 }

@@ -14,6 +14,7 @@ typedef struct {
     char text[2 * PATH_MAX];
 } Text;
 PRINTF_LIKE(1) Text text_of(const char *format, ...);
+#define text_if(condition, ...) ((condition) ? text_of(__VA_ARGS__).text : "")
 Text quoted(const char *word); // as a shell reads it back, and on one line
 static inline const char *plural(int64_t count) { return count == 1 ? "" : "s"; }
 
