@@ -3,17 +3,20 @@
 #include <stdlib.h>
 
 // Bytes in one token's row, over all heads.
-static size_t q_bytes(const Attention *a) { return sizeof(real) * a->h.heads * a->h.head_dim; }
+static size_t q_bytes(const Attention *a) {
+    return (size_t)backend.real_bytes * a->h.heads * a->h.head_dim;
+}
 static size_t kv_bytes(const Attention *a) {
-    return sizeof(real) * a->h.kv_heads * 2 * a->h.head_dim;
+    return (size_t)backend.real_bytes * a->h.kv_heads * 2 * a->h.head_dim;
 }
 
-void attention_reserve(Attention *a, const Split *split, Heads h, Memory *memory) {
+void attention_reserve(Attention *a, const Split *split, Heads h, bool backward, Memory *memory) {
     *a = (Attention){.h = h, .rows = split->rows};
     int ranks = split->ulysses.size;
     ulysses_reserve(&a->ulysses, split, MAX(q_bytes(a), kv_bytes(a)), memory);
-    ring_reserve(&a->ring, split, (Heads){h.heads / ranks, h.kv_heads / ranks, h.head_dim}, memory);
-    TAKE(memory, a->delta, a->rows, h.heads);
+    ring_reserve(&a->ring, split, (Heads){h.heads / ranks, h.kv_heads / ranks, h.head_dim},
+                 backward, memory);
+    TAKE(memory, a->delta, backward * a->rows, h.heads);
 }
 
 void attention_set_mask(Attention *a, const int *tokens) {

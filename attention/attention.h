@@ -18,7 +18,7 @@ typedef struct {
 } Attention;
 
 // `split` must outlive the attention.
-void attention_reserve(Attention *a, const Split *split, Heads h, Memory *memory);
+void attention_reserve(Attention *a, const Split *split, Heads h, bool backward, Memory *memory);
 
 // Sets the mask for one sequence, from all seq_len of its tokens, on the host.
 void attention_set_mask(Attention *a, const int *tokens);

@@ -23,6 +23,9 @@ typedef struct {
 
 bool flash_has_head_dim(int head_dim);
 size_t flash_workspace_bytes(Heads h);
+// What those are on a GPU, which a plan may ask on any build: Hopper's backward pass has counters.
+static inline bool gpu_has_head_dim(int d) { return d == 32 || d == 64 || d == 128; }
+static inline size_t gpu_workspace_bytes(Heads h) { return sizeof(int) * (1 + h.heads * 256); }
 // Switches a GPU from the portable kernels to those of kernels/hopper. Returns NULL or a problem.
 const char *flash_use_hopper(const Device *device, int head_dim);
 

@@ -18,7 +18,7 @@ int layout_rows_before(const Layout *layout, int shard, int64_t position) {
 
 void find_starts(int *starts, const int *tokens, int seq_len, int doc_token, int reach) {
     for (int position = 0, start = 0; position < seq_len; position++) {
-        if (tokens[position] == doc_token) start = position;
+        if (doc_token != NO_DOCUMENTS && token_id(tokens[position]) == doc_token) start = position;
         starts[position] = reach ? MAX(start, position + 1 - reach) : start;
     }
 }
@@ -29,4 +29,18 @@ Span layout_span(const Layout *layout, const int *starts, int64_t position, int 
     int hi = layout_rows_before(layout, key_shard, position + 1);
     // One shard's padding may lie past the last row of another.
     return (Span){MIN(lo, layout->shard_rows), MIN(hi, layout->shard_rows)};
+}
+
+// Of every row of a shard. Along a chunk, a span changes only where its start does, but for taking
+// in each new row of the query's own shard. That spares most of the divisions.
+void layout_spans(Span *spans, const Layout *layout, const int *starts, int shard, int key_shard) {
+    for (int first = 0; first < layout->shard_rows; first += layout->chunk) {
+        int64_t position = layout_position(layout, shard, first);
+        for (int row = first; row < MIN(first + layout->chunk, layout->shard_rows);
+             row++, position++)
+            spans[row] = row > first && position < layout->seq_len &&
+                                 starts[position] == starts[position - 1]
+                             ? (Span){spans[row - 1].lo, spans[row - 1].hi + (shard == key_shard)}
+                             : layout_span(layout, starts, position, key_shard);
+    }
 }

@@ -24,6 +24,8 @@ typedef struct {
 int64_t layout_position(const Layout *layout, int shard, int row);
 int layout_rows_before(const Layout *layout, int shard, int64_t position); // of that shard
 
+static inline int token_id(int stored) { return stored < 0 ? ~stored : stored; } // ~id is no target
+
 // starts[seq_len] = the first position that each one sees: the start of its document, or of the
 // `reach` of a sliding window, which counts the position itself. They may be NO_DOCUMENTS and 0.
 enum { NO_DOCUMENTS = -1 };
@@ -32,3 +34,4 @@ void find_starts(int *starts, const int *tokens, int seq_len, int doc_token, int
 // The whole mask: a query sees the keys from its start up to itself.
 // A position of padding is a document of its own.
 Span layout_span(const Layout *layout, const int *starts, int64_t position, int key_shard);
+void layout_spans(Span *spans, const Layout *layout, const int *starts, int shard, int key_shard);

@@ -80,17 +80,17 @@ static void send_home(const Conveyor *sums, real *dkv) {
 
 // ---- Memory and the mask ----
 
-void ring_reserve(Ring *ring, const Split *split, Heads h, Memory *memory) {
+void ring_reserve(Ring *ring, const Split *split, Heads h, bool backward, Memory *memory) {
     *ring = (Ring){.split = split, .h = h};
     Sizes size = shard_sizes(ring);
     int n = split->held_shards, steps = split->layout.steps;
     TAKE(memory, ring->spans, steps * n, split->layout.shard_rows);
-    TAKE(memory, ring->kv_slots, split->ring.size > 1 ? n + 1 : 0, size.kv);
-    TAKE(memory, ring->out, n, size.q);
-    TAKE(memory, ring->dq, n, size.q);
-    TAKE(memory, ring->head_dkv, 2, size.q);
-    TAKE(memory, ring->dkv_sums, n + (split->ring.size > 1), size.kv);
-    ring->workspace = memory_take(memory, flash_workspace_bytes(h));
+    TAKE_REALS(memory, ring->kv_slots, split->ring.size > 1 ? n + 1 : 0, size.kv);
+    TAKE(memory, ring->by_query, n, size.q);
+    TAKE(memory, ring->head_dkv, 2 * backward, size.q);
+    TAKE(memory, ring->dkv_sums, backward * (n + (split->ring.size > 1)), size.kv);
+    ring->workspace =
+        memory_take(memory, on_gpu() ? gpu_workspace_bytes(h) : flash_workspace_bytes(h));
 }
 
 static Span *spans_at(const Ring *ring, int j, int step) {
@@ -107,10 +107,7 @@ void ring_set_mask(Ring *ring, const int *starts) {
     for (int step = 0; step < layout->steps; step++)
         for (int j = 0; j < split->held_shards; j++) {
             int shard = split->first_shard + j, key_shard = ring_key_shard(layout, shard, step);
-            for (int row = 0; row < rows; row++) {
-                int64_t position = layout_position(layout, shard, row);
-                spans[row] = layout_span(layout, starts, position, key_shard);
-            }
+            layout_spans(spans, layout, starts, shard, key_shard);
             device_upload(spans_at(ring, j, step), spans, rows * sizeof *spans);
         }
     free(spans);
@@ -134,16 +131,17 @@ void ring_forward(Ring *ring, real *out, float *lse, const real *q, const real *
     Sizes size = shard_sizes(ring);
     Conveyor keys = {ring, kv, ring->kv_slots, size.kv * sizeof(real)};
 
-    device_zero(ring->out, n * size.q * sizeof(float));
+    device_zero(ring->by_query, n * size.q * sizeof(float));
     device_fill(lse, -INFINITY, n * size.lse);
     for (int step = 0; step < steps; step++) {
         pass(&keys, NULL, step); // in flight while the kernel runs
         trace_compute("attention");
         for (int j = 0; j < n; j++)
-            flash_forward(ring->out + j * size.q, lse + j * size.lse, block_at(&keys, q, j, step));
+            flash_forward(ring->by_query + j * size.q, lse + j * size.lse,
+                          block_at(&keys, q, j, step));
         comm_wait();
     }
-    device_narrow(out, ring->out, n * size.q);
+    device_narrow(out, ring->by_query, n * size.q);
 }
 
 // dQ adds up in place. Every rank has a share of each shard's dK/dV, so that sum follows its keys
@@ -155,13 +153,13 @@ void ring_backward(Ring *ring, real *dq, real *dkv, const real *dout, const floa
     Conveyor keys = {ring, kv, ring->kv_slots, size.kv * sizeof(real)};
     Conveyor sums = {ring, ring->dkv_sums, ring->dkv_sums, size.kv * sizeof(float)};
 
-    device_zero(ring->dq, n * size.q * sizeof(float));
+    device_zero(ring->by_query, n * size.q * sizeof(float));
     device_zero(ring->dkv_sums, n * sums.bytes);
     for (int step = 0; step < steps; step++) {
         pass(&keys, &sums, step);
         for (int j = n - 1; j >= 0; j--) {
             trace_compute("attention backward");
-            flash_backward(ring->dq + j * size.q, ring->head_dkv, dout + j * size.q,
+            flash_backward(ring->by_query + j * size.q, ring->head_dkv, dout + j * size.q,
                            lse + j * size.lse, delta + j * size.lse, block_at(&keys, q, j, step));
             if (j == 0) comm_wait(); // the first of the run is the one that comes over the wire
             flash_fold(held(&sums, j, step), ring->head_dkv, ring->split->layout.shard_rows,
@@ -169,6 +167,6 @@ void ring_backward(Ring *ring, real *dq, real *dkv, const real *dout, const floa
         }
     }
     send_home(&sums, dkv);
-    device_narrow(dq, ring->dq, n * size.q);
+    device_narrow(dq, ring->by_query, n * size.q);
     comm_wait();
 }

@@ -59,7 +59,10 @@ Split split_make(const SplitRequest *request, int kv_heads, int ranks, int rank)
     if (ranks % request->dp)
         refuse("--dp %d does not divide the rank count (%d); these do: %s", request->dp, ranks,
                divisors(ranks).text);
-    int degree = ranks / request->dp;
+    int degree = ranks / request->dp, fsdp = MAX(request->fsdp, 1);
+    if (ranks % fsdp)
+        refuse("--fsdp %d does not divide the rank count (%d); these do: %s", fsdp, ranks,
+               divisors(ranks).text);
     if (request->bitwise % degree)
         refuse("the CP degree (%d) does not divide --bitwise %d; these degrees work: %s", degree,
                request->bitwise, divisors(request->bitwise).text);
@@ -73,6 +76,7 @@ Split split_make(const SplitRequest *request, int kv_heads, int ranks, int rank)
                .dp = axis(rank, request->dp, degree),
                .ring = axis(rank, ring, ulysses),
                .ulysses = axis(rank, ulysses, 1),
+               .fsdp = axis(rank, fsdp, 1),
                .doc_token = request->doc_token,
                .reach = request->reach,
                .bitwise = request->bitwise,

@@ -7,12 +7,12 @@
 typedef enum { ATTENTION_RING, ATTENTION_ULYSSES, ATTENTION_HYBRID } Method;
 typedef enum { LAYOUT_ZIGZAG, LAYOUT_CONTIGUOUS, LAYOUT_STRIPED } LayoutKind;
 
-// What the flags ask for. A 0 in ulysses_degree, chunk or bitwise means "not given".
+// What the flags ask for. A 0 in fsdp, ulysses_degree, chunk or bitwise means "not given".
 typedef struct {
     int seq_len;
     Method method;
     LayoutKind layout;
-    int dp, ulysses_degree, chunk, bitwise;
+    int dp, fsdp, ulysses_degree, chunk, bitwise;
     int doc_token; // or NO_DOCUMENTS
     int reach;     // of the model's sliding window, or 0
 } SplitRequest;
@@ -31,6 +31,7 @@ static inline int group_rank(Group g, int index) {
 typedef struct {
     Layout layout;
     Group dp, ring, ulysses;
+    Group fsdp; // the neighbours that share out the weights, whatever the grid
     int doc_token, reach;
     int bitwise; // the fixed number of shards, or 0
 

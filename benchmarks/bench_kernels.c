@@ -37,7 +37,7 @@ static void time_attention(int tokens, Heads h, int shards) {
         .seq_len = tokens, .dp = 1, .bitwise = shards, .doc_token = NO_DOCUMENTS};
     Split split = split_make(&request, h.kv_heads, 1, 0);
     Attention a;
-    attention_reserve(&a, &split, h, &memory);
+    attention_reserve(&a, &split, h, true, &memory);
     int *one_document = host_alloc(tokens, sizeof *one_document);
     attention_set_mask(&a, one_document);
     free(one_document);

@@ -8,9 +8,8 @@ enum { FORMAT_VERSION = 1 };
 
 #define CHECKSUMS "checksums.json"
 #define STATE "state.json"
-#define WEIGHTS "model.safetensors"
-#define MEAN "adamw.mean"
-#define VARIANCE "adamw.variance"
+static const char *const ARRAYS[STATE_COUNT] = {"model.safetensors", "adamw.mean",
+                                                "adamw.variance"};
 
 static const char *write_checksums(const char *folder) {
     Paths names = model_files(folder);
@@ -27,12 +26,11 @@ static const char *write_checksums(const char *folder) {
     return error;
 }
 
-const char *checkpoint_save(const char *folder, const Params *params, const Optimizer *optimizer,
-                            int step, json_t *settings) {
+const char *checkpoint_save(const char *folder, const Params *params, int step, json_t *settings) {
     json_t *state = json_pack("{s:i, s:i, s:O}", "format_version", FORMAT_VERSION, "step", step,
                               "settings", settings);
-    const char *error = safetensors_save(path_in(folder, MEAN).text, optimizer->mean, params);
-    error = error ?: safetensors_save(path_in(folder, VARIANCE).text, optimizer->variance, params);
+    const char *error = safetensors_save(path_in(folder, ARRAYS[MEAN]).text, params, MEAN);
+    error = error ?: safetensors_save(path_in(folder, ARRAYS[VARIANCE]).text, params, VARIANCE);
     error = error ?: object_write(path_in(folder, STATE).text, state);
     json_decref(state);
     return error ?: write_checksums(folder) ?: sync_folder(folder);
@@ -57,7 +55,7 @@ static const char *read_state(json_t **settings, const char *folder, int step) {
 }
 
 static const char *verify_checksums(const char *folder, json_t *sums) {
-    static const char *const needed[] = {STATE, WEIGHTS, MEAN, VARIANCE};
+    const char *needed[] = {STATE, ARRAYS[MASTER], ARRAYS[MEAN], ARRAYS[VARIANCE]};
     for (int i = 0; i < COUNT(needed); i++)
         if (!json_object_get(sums, needed[i]))
             return problem(CHECKSUMS " is damaged: it lacks %s", needed[i]);
@@ -84,18 +82,15 @@ const char *checkpoint_verify(json_t **settings, const char *folder, int step) {
     return error;
 }
 
-static void load_array(float *array, const Params *params, const char *path) {
-    Safetensors s = {0};
-    const char *error = world.rank == 0 ? safetensors_open(&s, path) : NULL;
-    if (error) refuse("--resume: cannot use %s: %s", path, error);
-    safetensors_load(array, params, &s, path);
-    safetensors_close(&s);
-}
-
-void checkpoint_load(Params *params, Optimizer *optimizer, const char *folder) {
-    load_array(params->master, params, path_in(folder, WEIGHTS).text);
-    load_array(optimizer->mean, params, path_in(folder, MEAN).text);
-    load_array(optimizer->variance, params, path_in(folder, VARIANCE).text);
+void checkpoint_load(Params *params, const char *folder) {
+    for (State state = MASTER; state < STATE_COUNT; state++) {
+        Text path = path_in(folder, ARRAYS[state]);
+        Safetensors s = {0};
+        const char *error = world.rank == 0 ? safetensors_open(&s, path.text) : NULL;
+        if (error) refuse("--resume: cannot use %s: %s", path.text, error);
+        safetensors_load(params, state, &s, path.text);
+        safetensors_close(&s);
+    }
     params_refresh(params);
 }
 

@@ -1,6 +1,6 @@
 // Models on disk. Rank 0 touches the files. Functions that return text return NULL or a problem.
 #pragma once
-#include "model/optimizer.h"
+#include "model/params.h"
 #include "runtime/disk.h"
 
 // ---- config_json.c: the config.json of transformers, versions 4 and 5 ----
@@ -58,12 +58,10 @@ void source_load_weights(Params *params, const Source *source); // collective
 const char *model_export(const char *folder, const Params *params, const Config *config,
                          int seq_len, const Source *source);
 
-// ---- checkpoint.c: such a folder, with what a resume needs. docs/checkpoints.md has the format.
-// ----
+// ---- checkpoint.c: such a folder, with what a resume needs ----
 
 // Completes a folder that model_export has filled.
-const char *checkpoint_save(const char *folder, const Params *params, const Optimizer *optimizer,
-                            int step, json_t *settings);
+const char *checkpoint_save(const char *folder, const Params *params, int step, json_t *settings);
 const char *checkpoint_verify(json_t **settings, const char *folder, int step); // reads every byte
-void checkpoint_load(Params *params, Optimizer *optimizer, const char *folder); // collective
+void checkpoint_load(Params *params, const char *folder);                       // collective
 bool checkpoint_is_ours(const char *folder, int step); // with no file added since it was saved

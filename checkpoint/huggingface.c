@@ -68,8 +68,11 @@ static void open_parts(Safetensors *s, const char *folder, const char *index_nam
 // Some files repeat the embedding as the head, or give it only under that name.
 static bool is_tied_copy(const Safetensors *s, const StoredTensor *t) {
     const StoredTensor *embedding = safetensors_find(s, "model.embed_tokens.weight");
-    return !strcmp(t->name, "lm_head.weight") && t->bytes.size == embedding->bytes.size &&
-           !memcmp(t->bytes.data, embedding->bytes.data, t->bytes.size);
+    bool same = !strcmp(t->name, "lm_head.weight") && t->bytes.size == embedding->bytes.size;
+    for (size_t at = 0; same && at < t->bytes.size; at += 1 << 22, safetensors_forget(s))
+        same = !memcmp(t->bytes.data + at, embedding->bytes.data + at,
+                       MIN(t->bytes.size - at, 1 << 22));
+    return same;
 }
 
 // A tensor that the config has no place for means that the model is not what the config says.
@@ -104,8 +107,7 @@ static Safetensors open_weights(const char *folder, const Params *params) {
                folder, single, index);
     StoredTensor *head = safetensors_find(&s, "lm_head.weight");
     const char *embedding = "model.embed_tokens.weight";
-    bool tied = params->head.offset == params->embedding.offset;
-    if (tied && head && !safetensors_find(&s, embedding))
+    if (params->tied && head && !safetensors_find(&s, embedding))
         snprintf(head->name, sizeof head->name, "%s", embedding);
     refuse_strays(&s, params, folder);
     return s;
@@ -118,7 +120,7 @@ void source_load_weights(Params *params, const Source *source) {
             "here nothing is padded, so it trains like any other",
             show(pad).text);
     Safetensors s = world.rank == 0 ? open_weights(source->folder, params) : (Safetensors){0};
-    safetensors_load(params->master, params, &s, source->folder);
+    safetensors_load(params, MASTER, &s, source->folder);
     safetensors_close(&s);
     params_refresh(params);
 }
@@ -134,6 +136,7 @@ static uint64_t sample_hash(const char *folder, const Params *params) {
         float sample[1024];
         size_t count = MIN(t->rows * t->cols, COUNT(sample));
         safetensors_read(sample, t, 0, count);
+        safetensors_forget(&s);
         Bytes bytes = {(uint8_t *)sample, count * sizeof(float)};
         hash += checksum(bytes, checksum((Bytes){(uint8_t *)t->name, strlen(t->name)}, 0));
     }
@@ -161,5 +164,5 @@ const char *model_export(const char *folder, const Params *params, const Config 
     json_decref(json);
     return error
                ?: companions_write(&source->companions, folder)
-               ?: safetensors_save(path_in(folder, WEIGHTS).text, params->master, params);
+               ?: safetensors_save(path_in(folder, WEIGHTS).text, params, MASTER);
 }

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the format is little-endian");
 
@@ -106,6 +107,11 @@ void safetensors_close(Safetensors *s) {
     *s = (Safetensors){0};
 }
 
+void safetensors_forget(const Safetensors *s) {
+    for (int i = 0; i < s->file_count; i++)
+        madvise(s->files[i].data, s->files[i].size, MADV_DONTNEED);
+}
+
 // ---- Loading ----
 
 StoredTensor *safetensors_find(const Safetensors *s, const char *name) {
@@ -124,11 +130,8 @@ static float from_f16(uint16_t bits) {
 }
 
 void safetensors_read(float *out, const StoredTensor *tensor, size_t first, size_t count) {
-    if (tensor->dtype == DTYPE_F32) {
-        memcpy(out, tensor->bytes.data + 4 * first, 4 * count);
-        return;
-    }
-    for (size_t i = 0; i < count; i++) {
+    if (tensor->dtype == DTYPE_F32) memcpy(out, tensor->bytes.data + 4 * first, 4 * count);
+    for (size_t i = 0; tensor->dtype != DTYPE_F32 && i < count; i++) {
         uint16_t bits;
         memcpy(&bits, tensor->bytes.data + 2 * (first + i), 2);
         union {
@@ -155,20 +158,22 @@ const StoredTensor *safetensors_require(const Safetensors *s, const Tensor *want
     return t;
 }
 
-void safetensors_load(float *array, const Params *params, const Safetensors *s,
-                      const char *source) {
+void safetensors_load(Params *params, State state, const Safetensors *s, const char *source) {
     float *piece = host_alloc(PIECE, sizeof(float));
     for (const Tensor *t = params->tensors; t < params->tensors + params->tensor_count; t++) {
         const StoredTensor *stored = world.rank == 0 ? safetensors_require(s, t, source) : NULL;
         for (size_t at = 0, size = (size_t)t->rows * t->cols; at < size; at += PIECE) {
             size_t count = MIN(size - at, PIECE);
             if (stored) safetensors_read(piece, stored, at, count);
+            safetensors_forget(s);
             for (size_t i = 0; stored && i < count; i++)
                 if (!isfinite(piece[i]))
                     refuse("%s has %g at element %zu of the tensor %s; use an intact copy", source,
                            piece[i], at + i, t->name);
             ranks_broadcast(piece, count * sizeof(float));
-            device_upload(array + t->offset + at, piece, count * sizeof(float));
+            Share mine = params_share(params, t, at, count, params->group.index);
+            device_upload(params->state[state] + mine.at, piece + mine.skip,
+                          mine.count * sizeof(float));
         }
     }
     free(piece);
@@ -196,14 +201,14 @@ static bool write_header(FILE *file, const Params *params) {
     return written;
 }
 
-const char *safetensors_save(const char *path, const float *array, const Params *params) {
+const char *safetensors_save(const char *path, const Params *params, State state) {
     FILE *file = fopen(path, "wb");
     bool written = file && write_header(file, params);
     float *piece = host_alloc(PIECE, sizeof(float));
     for (const Tensor *t = params->tensors; t < params->tensors + params->tensor_count; t++)
         for (size_t at = 0, size = (size_t)t->rows * t->cols; written && at < size; at += PIECE) {
             size_t count = MIN(size - at, PIECE);
-            device_download(piece, array + t->offset + at, count * sizeof(float));
+            params_read(params, piece, state, t, at, count);
             written = fwrite(piece, sizeof(float), count, file) == count;
         }
     const char *error = file_finish(file, written);

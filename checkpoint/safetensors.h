@@ -24,15 +24,17 @@ typedef struct {
 // These add a file's tensors to `s` and return NULL, or a problem. Only the first touches a disk.
 const char *safetensors_open(Safetensors *s, const char *path);
 const char *safetensors_parse(Safetensors *s, Bytes file);
+void safetensors_forget(
+    const Safetensors *s); // drops the pages that were read, which can come again
 void safetensors_close(Safetensors *s);
 
 StoredTensor *safetensors_find(const Safetensors *s, const char *name); // or NULL
 void safetensors_read(float *out, const StoredTensor *tensor, size_t first, size_t count);
 
-// `array` is [params->count] on the device: the master weights, or an array of the optimizer.
 // Loading is collective, from the `s` of rank 0, and refuses missing or misshapen tensors.
-void safetensors_load(float *array, const Params *params, const Safetensors *s, const char *source);
-const char *safetensors_save(const char *path, const float *array, const Params *params);
+// Saving is for rank 0, while the others are in params_serve.
+void safetensors_load(Params *params, State state, const Safetensors *s, const char *source);
+const char *safetensors_save(const char *path, const Params *params, State state);
 
 // The stored form of `wanted`. Refuses one that `source` lacks, or has in another shape.
 const StoredTensor *safetensors_require(const Safetensors *s, const Tensor *wanted,

@@ -128,6 +128,21 @@ static const char *parse_npy_dict(TokenFormat *format, const char *dict) {
     return NULL;
 }
 
+// prepare.py adds a comment to the dict, which NumPy skips: "# vocb 49152 1 00c0ffee00c0ffee 512".
+static const char *parse_npy_note(TokenFormat *format, const char *dict) {
+    char *at = strstr(dict, "# vocb ");
+    if (!at) return NULL;
+    long vocab = strtol(at + 7, &at, 10), doc_token = strtol(at, &at, 10);
+    uint64_t fingerprint = strtoull(at, &at, 16);
+    long pack = strtol(at, &at, 10);
+    if (vocab > TOKEN_VOCAB_LIMIT || doc_token < 0 || doc_token >= vocab || pack < 0 ||
+        pack > INT32_MAX)
+        return "has a damaged note of its tokenizer in its .npy header; write it again";
+    format->origin = (Origin){vocab, doc_token, fingerprint};
+    format->pack = pack;
+    return NULL;
+}
+
 static const char *parse_npy(TokenFormat *format, const uint8_t *bytes, int64_t size) {
     if (size < 12) return "is truncated inside its .npy header; copy or write it again";
     int version = bytes[6], start = version == 1 ? 10 : 12;
@@ -141,7 +156,7 @@ static const char *parse_npy(TokenFormat *format, const uint8_t *bytes, int64_t 
     char dict[2048] = ""; // past this, an array of integers has only padding
     memcpy(dict, bytes + start, MIN(length, (int64_t)sizeof dict - 1));
     *format = (TokenFormat){.kind = KIND_NPY, .offset = start + length};
-    return parse_npy_dict(format, dict) ?: check_count(format, size);
+    return parse_npy_dict(format, dict) ?: parse_npy_note(format, dict) ?: check_count(format, size);
 }
 
 // ---- Megatron's .idx: a header, each sequence's length as int32, then its offset as int64 ----

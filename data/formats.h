@@ -22,7 +22,13 @@ typedef struct {
     int width;             // bytes per token, little-endian
     bool is_signed;
     Origin origin;
+    int pack; // the length of the runs that prepare.py --pack made, or 0
 } TokenFormat;
+
+// In such a file, a token that is stored as ~id is an input but no target.
+static inline bool format_has_masks(const TokenFormat *f) {
+    return f->kind == KIND_NPY && f->is_signed;
+}
 
 // These return NULL, or a problem that is worded to follow the file's name. The file has `size`
 // bytes; `start` is its first SNIFF_BYTES, and `index` is all of the Megatron .idx beside it.

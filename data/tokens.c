@@ -76,7 +76,9 @@ const char *tokens_read(Tokens *tokens, int *out, int64_t start, int count, int 
         const char *error = read_run(tokens, run, start + done, some);
         if (error) return error;
         for (int i = 0; i < some; i++) {
-            if (run[i] < 0 || run[i] >= vocab)
+            bool masked =
+                run[i] < 0 && format_has_masks(&file_at(tokens, start + done + i)->format);
+            if (run[i] < (masked ? -vocab : 0) || run[i] >= vocab)
                 return stray_token(tokens, start + done + i, run[i], vocab);
             out[done + i] = run[i];
         }
@@ -149,8 +151,25 @@ static void append_file(Tokens *tokens, char *path, TokenType type) {
     int vocab = MAX(tokens->origin.vocab, file->format.origin.vocab);
     if (!tokens->origin.fingerprint) tokens->origin = file->format.origin;
     tokens->origin.vocab = vocab;
+    tokens->has_masks |= format_has_masks(&file->format);
     tokens->count += file->format.count;
     tokens->file_count++;
+}
+
+// Masks hide all kinds of token. One negative value alone stands for something else, and the first
+// other one settles it.
+static void refuse_labels(Tokens *tokens, const TokenFile *file, int64_t value) {
+    int64_t run[RUN_TOKENS];
+    for (int64_t at = 0; at < file->format.count; at += RUN_TOKENS) {
+        int some = MIN(file->format.count - at, RUN_TOKENS);
+        const char *error = read_run(tokens, run, file->start + at, some);
+        if (error) refuse("%s", error);
+        for (int i = 0; i < some; i++)
+            if (run[i] < 0 && run[i] != value) return;
+    }
+    refuse("%s %s has no negative value but %d, so it holds labels or padding; store every input, "
+           "and one that is no target as -1 - id",
+           tokens->flag, file->path, (int)value);
 }
 
 // The sample is the whole of a short stream, or else evenly spaced runs from its first token to its
@@ -158,6 +177,8 @@ static void append_file(Tokens *tokens, char *path, TokenType type) {
 static void take_sample(Tokens *tokens) {
     int64_t run[RUN_TOKENS] = {0}, count = tokens->count;
     int64_t skipped = MAX(count - SAMPLE_RUNS * RUN_TOKENS, 0);
+    const TokenFile *checked = NULL;
+    int64_t targets = 0;
     tokens->hash = count;
     for (int r = 0; r < MIN(SAMPLE_RUNS, ceil_div(count, RUN_TOKENS)); r++) {
         int64_t start = r * RUN_TOKENS + skipped * r / (SAMPLE_RUNS - 1);
@@ -167,10 +188,17 @@ static void take_sample(Tokens *tokens) {
         for (int i = 0; i < some; i++) {
             tokens->hash = random_bits(tokens->hash, run[i]);
             // A wild value is damage, for tokens_read to name, and no reason for a huge model.
-            if (run[i] >= tokens->sample_vocab && run[i] < LIKELY_VOCAB_LIMIT)
-                tokens->sample_vocab = run[i] + 1;
+            int64_t id = run[i] < 0 && tokens->has_masks ? ~run[i] : run[i];
+            if (id >= tokens->sample_vocab && id < LIKELY_VOCAB_LIMIT)
+                tokens->sample_vocab = id + 1;
+            targets += run[i] >= 0;
+            const TokenFile *file =
+                run[i] == -1 || run[i] == -100 ? file_at(tokens, start + i) : checked;
+            if (file != checked && format_has_masks(&file->format))
+                refuse_labels(tokens, checked = file, run[i]);
         }
     }
+    tokens->target_share = (double)targets / (count - skipped);
 }
 
 static void refuse_ranks_that_differ(const Tokens *tokens) {

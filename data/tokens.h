@@ -24,10 +24,12 @@ typedef struct {
     const char *flag; // "--data" or "--val-data", for messages
     const char *kind; // for the start-up summary, such as "text, one token per byte"
     bool is_text;
-    Origin origin;    // the fullest that its files record
-    int64_t count;    // of tokens; 0 for a stream of no paths
-    uint64_t hash;    // of a sample of the tokens, whatever the files are called
-    int sample_vocab; // one more than the largest token of that sample
+    Origin origin;       // the fullest that its files record
+    int64_t count;       // of tokens; 0 for a stream of no paths
+    uint64_t hash;       // of a sample of the tokens, whatever the files are called
+    int sample_vocab;    // one more than the largest token of that sample
+    bool has_masks;      // or may have
+    double target_share; // of the sample
     TokenFile *files;
     int file_count;
     bool lost; // has a read met a file that is gone or changed?
@@ -41,6 +43,6 @@ void tokens_check_pair(const Tokens *a, const Tokens *b);
 int tokens_vocab(const Tokens *tokens);      // a vocabulary that fits them: 256 for text
 bool tokens_are_bytes(const Tokens *tokens); // text, or files that prepare.py made of bytes
 
-// Copies `count` tokens from `start` on, across file boundaries. Returns NULL, or a problem:
-// a token outside [0, vocab), or a file that is gone or changed.
+// Copies `count` tokens from `start` on, across file boundaries, masks and all. Returns NULL, or a
+// problem: an id outside [0, vocab), or a file that is gone or changed.
 const char *tokens_read(Tokens *tokens, int *out, int64_t start, int count, int vocab);

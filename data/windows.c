@@ -15,6 +15,12 @@ Windows windows_open(Tokens *tokens, int seq_len, int vocab, bool shuffle, uint6
                "data, or use --seq-len %" PRId64 " or less",
                tokens->flag, tokens->count, seq_len, seq_len + 1, tokens->count - 1);
 
+    for (const TokenFile *file = tokens->files; file < tokens->files + tokens->file_count; file++)
+        if (file->format.pack && (seq_len % file->format.pack || file->start % file->format.pack))
+            refuse("%s %s is packed in runs of %d tokens, which windows would cut; use a --seq-len "
+                   "that is a multiple of that, and only files that are packed alike",
+                   tokens->flag, file->path, file->format.pack);
+
     int checked = MIN(tokens->count, CHECKED_TOKENS);
     int *start = host_alloc(checked, sizeof *start);
     const char *error = tokens_read(tokens, start, 0, checked, vocab);

@@ -40,7 +40,7 @@ void config_check(const Config *c) {
     if (c->head_dim % 2)
         refuse("--head-dim %d is odd, but RoPE rotates pairs; %d would work", c->head_dim,
                c->head_dim + 1);
-    if (!flash_has_head_dim(c->head_dim))
+    if (on_gpu() && !gpu_has_head_dim(c->head_dim))
         refuse("--head-dim %d: the %s back end has kernels for 32, 64 and 128; the cpu back end "
                "takes any even size",
                c->head_dim, backend.name);

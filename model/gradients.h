@@ -2,17 +2,19 @@
 #pragma once
 #include "model/params.h"
 
-// These follow the gradients in the same array, so that one all-reduce carries everything.
-enum { TAIL_LOSS, TAIL_OUT_OF_RANGE, TAIL_NORM, TAIL_COUNT };
-
+// The ops add to `values`. With --bitwise, that holds one slice's term at a time, which is then
+// moved into `fixed`.
+enum { TOTAL_LOSS, TOTAL_OUT_OF_RANGE, TOTAL_NORM, TOTAL_COUNT };
 typedef struct {
-    size_t count;  // of parameters
-    int shards;    // of --bitwise, or 0 for plain float sums
-    float *values; // [count + TAIL_COUNT] the ops add to this
-    // With --bitwise, `values` holds one slice's term at a time, which is then moved in here.
-    int64_t *fixed;   // [count + TAIL_COUNT]
-    float limit;      // on one term, so that no sum can wrap
-    double *partials; // [L2_PARTIALS]
+    const Params *params;
+    int shards;             // of --bitwise, or 0 for plain float sums
+    float *values, *totals; // laid out as params.working is; and [TOTAL_COUNT]
+    int64_t *fixed, *fixed_totals;
+    float limit;     // on one term, so that no sum can wrap
+    double *squares; // [params.blocks]
+
+    bool last;           // is this sequence the step's last? Set it before its backward pass.
+    int open, scattered; // the unit that the ops add to, and the one in flight; VECTORS for none
 } Gradients;
 
 typedef struct {
@@ -20,12 +22,22 @@ typedef struct {
     bool out_of_range; // a term did not fit in fixed point, so the sums are wrong
 } Totals;
 
-void gradients_reserve(Gradients *g, size_t count, int bitwise_shards, Memory *memory);
-void gradients_clear(Gradients *g, int sequences); // how many will be summed, over all ranks
+// Without `differentiate`, there is room for the loss alone.
+void gradients_reserve(Gradients *g, const Params *params, int bitwise_shards, bool differentiate,
+                       Memory *memory);
 
-// Call when values[offset .. offset + count) holds all that one slice adds to it.
-void gradients_commit(Gradients *g, size_t offset, size_t count);
+// `sequences` is how many will be summed, over all ranks.
+void gradients_clear(Gradients *g, int sequences);
+void gradients_clear_loss(Gradients *g, int sequences);
 
-// Sum over all ranks and wait for the result: everything, or the loss alone.
+// The ops go on to another unit, or with VECTORS to none. This waits for all transfers, and starts
+// to reduce the unit that they leave.
+void gradients_open(Gradients *g, int unit);
+
+// Call when the weight's gradient, or the loss, holds all that one slice adds to it.
+void gradients_commit(Gradients *g, Weight w);
+void gradients_commit_loss(Gradients *g);
+
+// Finish the sums over all ranks and wait for the result: everything, or the loss alone.
 Totals gradients_reduce(Gradients *g);
 Totals gradients_reduce_loss(Gradients *g);

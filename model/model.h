@@ -19,59 +19,72 @@ typedef struct {
     real *hidden;   // [ffn]
 } Activations;
 
-// Gradients of activations. Only those that cross attention are needed for all slices at once.
+// Gradients of activations. Only those that cross attention are needed for all rows at once.
 typedef struct {
     real *x, *q, *kv, *attended;         // [rows][...]
-    real *norm, *qkv, *gate_up, *hidden; // [slice_rows][...]
+    real *norm, *qkv, *gate_up, *hidden; // [tile_rows][...]
 } ActivationGradients;
+
+// What every layer keeps for the backward pass: all of it; x, attended and lse (--recompute); those
+// on the host (--offload); or nothing, where there is no such pass.
+typedef enum { KEEP_ALL, KEEP_LITTLE, KEEP_ON_HOST, KEEP_NOTHING } Keep;
+
+// Rows of a layer that go through the token-local ops together. Layer `layers` is the final norm.
+typedef struct {
+    int layer, row, rows;
+} Tile;
 
 typedef struct {
     Config config;
     Split split;
+    Keep keep;
     Params params;
-    bool recompute; // keep only x, attended and lse for every layer
-
     Gradients grads;
     Attention attention;
 
-    int *tokens, *targets; // [rows]
-    float *rotation;       // [rows][2][head_dim / 2] RoPE's cosines and sines
-    Activations all;       // [layers][rows][...]; one more layer of x and x_norm feeds the loss
-    real *qkv;             // [slice_rows][heads + 2 kv_heads][head_dim] before RoPE
-    int loss_rows;         // how many rows of logits exist at once
-    real *logits;          // [loss_rows][padded vocabulary]
-    float *losses;         // [rows] each token's, after model_loss
+    int tile_rows, loss_rows; // the most in a tile, and in one of logits
+    int *tokens, *targets;    // [rows]
+    float *rotation;          // [rows][2][head_dim / 2] RoPE's cosines and sines
+    Activations all, on_host; // [copies][rows][...]
+    real *qkv;                // [tile_rows][heads + 2 kv_heads][head_dim] before RoPE
+    real *logits;             // [loss_rows][padded vocabulary]
+    float *losses;            // [rows] each token's, after model_loss
     ActivationGradients d;
     float *norm_partials;
 } Model;
 
 // Bytes on each rank, counted by the code that a run itself uses.
 typedef struct {
-    double total;
-    double state; // weights, gradients and optimizer, which no split makes smaller
-    double sent;  // in one layer's forward pass
+    double total, host; // on the device, and pinned beside it
+    double state;       // of the total: weights, gradients and optimizer
+    double sent;        // by attention, in one layer's forward pass
 } Footprint;
 
 // ---- buffers.c: where the tensors live ----
 
-Model model_describe(const Config *config, Split split, bool recompute); // no device memory yet
-void model_reserve(Model *m, Memory *memory); // the model must not move afterwards
-Footprint footprint_of(const Config *config, Split split, bool recompute);
+Model model_describe(const Config *config, Split split, Keep keep); // no device memory yet
+// The state, with what is kept on the host; and all else. The model must not move afterwards.
+void model_reserve_state(Model *m, Memory *memory, Memory *pinned);
+void model_reserve_work(Model *m, Memory *memory);
+Footprint footprint_of(const Config *config, Split split, Keep keep);
 
-// A layer's activations from `row` on. Layer `layers` is the final norm: only x and x_norm.
 Activations activations_at(const Model *m, int layer, int row);
 ActivationGradients activation_gradients_at(const Model *m, int row);
+// With KEEP_ON_HOST: waits for the last move, and starts that of a layer, if it is one that moves.
+void activations_move(Model *m, int layer, bool to_host);
 
 // ---- model.c: the maths ----
 
 // window is a whole sequence on the host: seq_len inputs, and one more token as the last target.
-void model_forward(Model *m, const int *window);
+// A token that is stored as ~id is an input, but no target.
+void model_forward(Model *m, const int *window, bool differentiate);
 
 // Adds scale times the sum of this rank's token losses to grads. With `differentiate`, it also
 // starts the backward pass, which model_backward finishes.
 void model_loss(Model *m, double scale, bool differentiate);
 void model_backward(Model *m);
+void model_logits(Model *m, float *host, int row); // [vocab], in place of the loss
 
-// Forward and backward over the last sequence, counted as is usual: 6 for each weight and token,
-// and 3.5 times the forward pass for the unmasked pairs of attention. Recomputation does not count.
-double model_flops(const Model *m);
+// Forward and backward over a sequence, counted as is usual: 6 for each weight and token, and 3.5
+// times the forward pass for the unmasked pairs of attention. Recomputation does not count.
+double model_flops(const Model *m); // of attention.pairs

@@ -8,6 +8,8 @@
 void embed_forward(real *x, const int *tokens, const real *table, int rows, int dim);
 void embed_backward(float *dtable, const real *dx, const int *tokens, int rows, int dim);
 
+void add_residual(real *x, const real *skip, size_t count); // x += skip
+
 // x += skip, unless skip is NULL; then y[rows][dim] = x / rms(x) * weight.
 void norm_forward(real *y, real *x, const real *skip, const float *weight, int rows, int dim,
                   float eps);

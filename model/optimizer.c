@@ -14,16 +14,8 @@ double schedule_lr(const Schedule *s, int step) {
     return s->min_lr + (s->lr - s->min_lr) * (1 + cos(M_PI * progress)) / 2;
 }
 
-void optimizer_reserve(Optimizer *o, const Params *params, Memory *memory) {
-    TAKE(memory, o->mean, params->count, 1);
-    TAKE(memory, o->variance, params->count, 1);
-    if (!memory->allocate) return;
-    device_zero(o->mean, params->count * sizeof(float));
-    device_zero(o->variance, params->count * sizeof(float));
-}
-
-void optimizer_step(Optimizer *o, Params *p, const float *grads, float grad_norm,
-                    const Schedule *schedule, int step) {
+void optimizer_step(Params *p, const float *grads, float grad_norm, const Schedule *schedule,
+                    int step) {
     trace_compute("optimizer");
     double lr = schedule_lr(schedule, step), clip = schedule->grad_clip;
     AdamStep adam = {.grad_scale = clip > 0 ? fmin(1, clip / (grad_norm + 1e-6)) : 1,
@@ -34,9 +26,11 @@ void optimizer_step(Optimizer *o, Params *p, const float *grads, float grad_norm
                      .correction = 1 / sqrt(1 - pow(BETA2, step))};
     for (int i = 0; i < p->tensor_count; i++) {
         const Tensor *t = &p->tensors[i];
-        size_t at = t->offset;
+        Share mine = params_share(p, t, 0, (size_t)t->rows * t->cols, p->group.index);
+        size_t at = mine.at;
         adam.keep = t->kind != MATRIX ? 1 : 1 - lr * schedule->weight_decay;
-        adamw(p->master + at, p->working + at, o->mean + at, o->variance + at, grads + at,
-              (size_t)t->rows * t->cols, adam);
+        adamw(p->state[MASTER] + at, p->working + at, p->state[MEAN] + at, p->state[VARIANCE] + at,
+              grads + at, mine.count, adam);
     }
+    p->in_slot[0] = p->in_slot[1] = VECTORS;
 }

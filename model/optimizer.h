@@ -7,12 +7,8 @@ typedef struct {
     double lr, min_lr, weight_decay, grad_clip;
 } Schedule;
 
-typedef struct {
-    float *mean, *variance; // [params.count] on the device
-} Optimizer;
-
 double schedule_lr(const Schedule *schedule, int step); // steps count from 1
 
-void optimizer_reserve(Optimizer *o, const Params *params, Memory *memory); // state starts at zero
-void optimizer_step(Optimizer *o, Params *params, const float *grads, float grad_norm,
-                    const Schedule *schedule, int step);
+// Updates what this rank holds.
+void optimizer_step(Params *params, const float *grads, float grad_norm, const Schedule *schedule,
+                    int step);

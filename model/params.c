@@ -8,33 +8,44 @@
 
 enum { VOCAB_MULTIPLE = 64 };
 
-// A layer below 0 puts the tensor outside the layers.
+static void begin_unit(Params *p) { APPEND(p->units, p->unit_count) = (Unit){.first = p->count}; }
+
+// A matrix joins the newest unit. A layer below 0 puts the tensor outside the layers.
 static Weight append(Params *p, int layer, const char *name, TensorKind kind, int rows, int cols) {
+    int unit = kind == MATRIX ? p->unit_count - 1 : VECTORS;
+    Unit *u = &p->units[unit];
     Tensor *t = &APPEND(p->tensors, p->tensor_count);
-    *t = (Tensor){.offset = p->count, .rows = rows, .cols = cols, .kind = kind};
+    *t = (Tensor){
+        .offset = u->first + u->count, .rows = rows, .cols = cols, .unit = unit, .kind = kind};
     if (layer < 0)
         snprintf(t->name, sizeof t->name, "%s.weight", name);
     else
         snprintf(t->name, sizeof t->name, "model.layers.%d.%s.%s", layer, name,
                  kind == BIAS ? "bias" : "weight");
-    p->count += (size_t)t->rows * cols;
+    u->count += (size_t)rows * cols;
+    if (kind == MATRIX) p->count = u->first + u->count;
     p->unpadded_count += (size_t)t->rows * cols;
-    return (Weight){t->offset, t->rows, cols};
+    return (Weight){t->offset, rows, cols, unit};
 }
 
 static Weight append_vocab(Params *p, const char *name, const Config *c) {
+    begin_unit(p);
     Weight w = append(p, -1, name, MATRIX, c->vocab, c->dim);
     w.out = round_up(c->vocab, VOCAB_MULTIPLE);
-    p->count = w.offset + (size_t)w.out * w.in;
+    p->count = w.offset + (p->units[w.unit].count = (size_t)w.out * w.in);
     return w;
 }
 
-Params params_describe(const Config *c) {
-    Params p = {.layers = host_alloc(c->layers, sizeof *p.layers)};
+// The matrices start after room for that many elements of vectors.
+static Params lay_out(const Config *c, size_t vectors) {
+    Params p = {.layers = host_alloc(c->layers, sizeof *p.layers), .tied = c->tied};
+    begin_unit(&p);
+    p.count = vectors;
     int q_width = c->heads * c->head_dim, kv_width = c->kv_heads * c->head_dim;
     p.embedding = append_vocab(&p, "model.embed_tokens", c);
     for (int l = 0; l < c->layers; l++) {
         LayerWeights *w = &p.layers[l];
+        begin_unit(&p);
         w->attention_norm = append(&p, l, "input_layernorm", NORM, 1, c->dim);
         w->qkv = append(&p, l, "self_attn.q_proj", MATRIX, q_width, c->dim);
         w->qkv.out += append(&p, l, "self_attn.k_proj", MATRIX, kv_width, c->dim).out;
@@ -56,27 +67,21 @@ Params params_describe(const Config *c) {
     }
     p.final_norm = append(&p, -1, "model.norm", NORM, 1, c->dim);
     p.head = c->tied ? p.embedding : append_vocab(&p, "lm_head", c);
+    if (c->tied) p.head.unit = p.unit_count, begin_unit(&p);
+    return p;
+}
+
+Params params_describe(const Config *c) {
+    Params trial = lay_out(c, 0), p = lay_out(c, trial.units[VECTORS].count);
+    params_free(&trial);
+    params_share_out(&p, (Group){.size = 1});
     return p;
 }
 
 void params_free(Params *params) {
     free(params->layers);
     free(params->tensors);
-}
-
-static const bool needs_working_copy = sizeof(real) < 4;
-
-void params_reserve(Params *p, Memory *memory) {
-    TAKE(memory, p->master, p->count, 1);
-    p->working = (real *)p->master;
-    if (needs_working_copy) TAKE(memory, p->working, p->count, 1);
-    if (!memory->allocate) return;
-    device_zero(p->master, p->count * sizeof(float));
-    params_refresh(p);
-}
-
-void params_refresh(Params *p) {
-    if (needs_working_copy) device_narrow(p->working, p->master, p->count);
+    free(params->units);
 }
 
 // Close to a standard normal: the sum of four uniform integers. Unlike log and cos, that gives the
@@ -94,13 +99,14 @@ void params_randomize(Params *p, uint64_t seed) {
     for (int i = 0; i < p->tensor_count; i++) {
         const Tensor *t = &p->tensors[i];
         uint64_t key = random_bits(seed, i);
-        size_t count = (size_t)t->rows * t->cols;
-        for (size_t at = 0; at < count; at += PIECE) {
-            size_t n = MIN(count - at, PIECE);
+        Share mine = params_share(p, t, 0, (size_t)t->rows * t->cols, p->group.index);
+        for (size_t at = 0; at < mine.count; at += PIECE) {
+            size_t n = MIN(mine.count - at, PIECE);
             for (size_t j = 0; j < n; j++)
-                piece[j] = t->kind == MATRIX ? 0.02f * bell_curve(random_bits(key, at + j))
-                                             : t->kind == NORM;
-            device_upload(p->master + t->offset + at, piece, n * sizeof *piece);
+                piece[j] = t->kind == MATRIX
+                               ? 0.02f * bell_curve(random_bits(key, mine.skip + at + j))
+                               : t->kind == NORM;
+            device_upload(p->state[MASTER] + mine.at + at, piece, n * sizeof *piece);
         }
     }
     free(piece);

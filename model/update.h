@@ -2,14 +2,17 @@
 // The order of every sum depends on the count alone. CUDA: except in sum_into, an array of four or
 // more elements starts on a multiple of 16 bytes.
 #pragma once
+#include "runtime/comm.h"
 #include "runtime/device.h"
 
 // *total += scale * sum(x), summed in double.
 void sum_into(float *total, const float *x, size_t count, double scale);
 
-// *norm = sqrt(sum(x^2)), summed in double. partials is [L2_PARTIALS] scratch.
-enum { L2_PARTIALS = 1024 };
-void l2_norm(float *norm, double *partials, const float *x, size_t count);
+// squares[i] = the sum of squares of the i-th block of x, in double; 4 divides `block`.
+void block_squares(double *squares, const float *x, size_t count, int block);
+void root_of_sum(float *root, const double *x, size_t count);
+
+void add_sums(void *to, const void *from, size_t count, SumType type); // to += from
 
 // Fixed point: integer sums do not depend on their order, as float sums do.
 #define FIXED_ONE 0x1p44f

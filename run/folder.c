@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "run/run.h"
@@ -232,11 +233,24 @@ void folder_log(Run *r, const Step *step) {
     require_our_folder(r);
     // 9 digits give back the bits of a float, and 17 those of a double.
     fprintf(r->log, "{\"step\": %d", r->step);
-    log_number(r->log, "loss", 9, step->totals.loss);
-    log_number(r->log, "grad_norm", 9, step->totals.grad_norm);
-    log_number(r->log, "lr", 17, schedule_lr(&r->o.schedule, r->step));
-    log_number(r->log, "tokens_per_s", 9, (double)r->o.batch * r->o.split.seq_len / step->seconds);
-    if (step->validated) log_number(r->log, "val_loss", 9, step->val_loss);
+    int64_t step_tokens = (int64_t)r->o.batch * r->o.split.seq_len;
+    if (r->step > 0) {
+        log_number(r->log, "loss", 9, step->totals.loss);
+        log_number(r->log, "grad_norm", 9, step->totals.grad_norm);
+        log_number(r->log, "lr", 17, schedule_lr(&r->o.schedule, r->step));
+        log_number(r->log, "tokens_per_s", 9, step_tokens / step->seconds);
+    }
+    struct timespec now;
+    timespec_get(&now, TIME_UTC);
+    fprintf(r->log, ", \"tokens\": %.0f, \"time\": %.3f", (double)r->step * step_tokens,
+            now.tv_sec + now.tv_nsec * 1e-9);
+    const Validation *v = &step->val;
+    if (v->bins) log_number(r->log, "val_loss", 9, v->loss);
+    for (int bin = 0; bin < v->bins; bin++) {
+        fputs(bin ? ", " : ", \"val_loss_by_position\": [", r->log);
+        fprintf(r->log, isfinite(v->losses[bin]) ? "%.9g" : "null", v->losses[bin]);
+    }
+    if (v->bins) fputs("]", r->log);
     fputs("}\n", r->log);
     if (fflush(r->log) || ferror(r->log))
         fail("cannot write %s: %s; make room, then add --resume",
@@ -253,8 +267,7 @@ static void publish(const Run *r, const char *path) {
     error = error ?: os_problem(mkdir(scratch.text, 0777));
     error =
         error ?: model_export(scratch.text, params, &r->o.config, r->o.split.seq_len, &r->source);
-    error =
-        error ?: checkpoint_save(scratch.text, params, &r->optimizer, r->step, r->settings.values);
+    error = error ?: checkpoint_save(scratch.text, params, r->step, r->settings.values);
     error = error ?: rename_synced(scratch.text, path, r->folder.text);
     if (error) remove_folder(scratch.text);
     require_our_folder(r);
@@ -267,6 +280,7 @@ static void publish(const Run *r, const char *path) {
 void folder_save(Run *r) {
     if (!r->o.out || r->step == r->saved_step) return;
     if (r->writes) publish(r, in_out(r, step_name(r->step).text).text);
+    params_serve(&r->model.params);
     r->saved_step = r->step;
     r->has_saved = true;
     folder_link_latest(r);

@@ -89,7 +89,9 @@ void inputs_open(Run *r) {
     if (!r->tokens.origin.fingerprint || !r->val_tokens.origin.fingerprint)
         refuse_other_tokenizer(r, &r->val_tokens);
     ranks_agree();
-    options_settle_model(o, o->init ? &r->source.config : NULL, tokens_vocab(&r->tokens));
+    options_settle_model(o, o->init ? &r->source.config : NULL,
+                         tokens_vocab(r->tokens.count ? &r->tokens : &r->val_tokens));
+    if (o->sample) sample_check(r);
 
     int seq_len = o->split.seq_len, vocab = o->config.vocab;
     r->data = windows_open(&r->tokens, seq_len, vocab, !o->no_shuffle && !o->plan, o->seed);
@@ -123,6 +125,23 @@ const int *inputs_window(Run *r, const Windows *windows, int64_t n) {
     if (error && !r->unread.text[0]) r->unread = text_of("%s", error);
     if (error) memset(r->window, 0, (windows->seq_len + 1) * sizeof *r->window);
     return r->window;
+}
+
+const int *inputs_blank(Run *r) {
+    return memset(r->window, 0xff, (r->o.split.seq_len + 1) * sizeof *r->window);
+}
+
+// The loss is divided by this before any is known, so windows that may have masks are read twice.
+int64_t inputs_targets(Run *r, const Windows *windows, int64_t first, int count) {
+    if (count == 0 || !windows->tokens->has_masks) return (int64_t)count * windows->seq_len;
+    int64_t targets = 0;
+    for (int i = world.rank; i < count; i += world.size) {
+        const int *window = inputs_window(r, windows, first + i);
+        for (int position = 1; position <= windows->seq_len; position++)
+            targets += window[position] >= 0;
+    }
+    ranks_sum(&targets, 1);
+    return targets;
 }
 
 bool inputs_missed(const Run *r) { return ranks_any(r->unread.text[0]); }

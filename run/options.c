@@ -4,12 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_SEQ_LEN = 16 << 20, MAX_STEPS = 1 << 30 };
+enum { MAX_STEPS = 1 << 30 };
 
 // In the order of their enums.
 static const char METHODS[] = "ring|ulysses|hybrid", LAYOUTS[] = "zigzag|contiguous|striped";
 static const char TOKEN_TYPES[] = "uint16|uint32|int32|int64";
-static const char PRESET_NAMES[] = "tiny|135m|1b";
+static const char PRESET_NAMES[] = "tiny|135m|1b|8b";
 
 static const struct {
     Config config; // a vocabulary of 0 follows the data
@@ -24,6 +24,7 @@ static const struct {
       .norm_eps = 1e-5,
       .rope.theta = 5e5},
      3e-4},
+    {{.sizes = {32, 4096, 32, 8, 0, 14336, 128256}, .norm_eps = 1e-5, .rope.theta = 5e5}, 3e-4},
 };
 
 #define AT(field) offsetof(Options, field)
@@ -48,9 +49,12 @@ const Flag FLAGS[] = {
     {"dp", "N", F_INT, AT(split.dp), 1, MAX_RANKS, FREE, "1", "data-parallel groups; the CP degree is ranks / N"},
     {"bitwise", "S", F_INT, AT(split.bitwise), 1, MAX_RANKS, NOTED, "(off)", "the same bits at every CP degree that divides S"},
     {"recompute", "", F_SWITCH, AT(recompute), 0, 0, FREE, "(off)", "trade time for activation memory"},
+    {"offload", "", F_SWITCH, AT(offload), 0, 0, FREE, "(off)", "--recompute, with what it keeps in host memory"},
+    {"fsdp", "N|all", F_TEXT, AT(fsdp), 0, 0, UNRECORDED, "1", "ranks that share out weights, gradients and optimizer"},
     {"kernels", "auto|portable|hopper", F_CHOICE, AT(kernels), 0, 0, NOTED, "auto", "the attention kernels on a GPU; auto means portable"},
     {"threads", "N", F_INT, AT(threads), 1, 1024, FREE, "(a fair share of the cores)", "CPU threads per rank"},
     {"plan", "N", F_INT, AT(plan), 1, MAX_RANKS, UNRECORDED, "(off)", "describe this run on N ranks, and exit"},
+    {"gpu", "NAME", F_TEXT, AT(gpu), 0, 0, UNRECORDED, "(this back end)", "plan for that card, such as h100, and say if it fits"},
     {"json", "", F_SWITCH, AT(json), 0, 0, UNRECORDED, "(off)", "print the plan as JSON"},
     {"timeout", "SECONDS", F_INT, AT(timeout), 0, 1 << 30, FREE, "1800", "the longest wait for a transfer on a GPU; 0 for none"},
     {.help = "Model"},
@@ -66,7 +70,7 @@ const Flag FLAGS[] = {
     {"rope-theta", "X", F_NUMBER, AT(config.rope.theta), 1, 1e30, FIXED, "(the model's)", "RoPE's base; raise it to extend a context"},
     {"rope-scaling", "KIND:FACTOR", F_TEXT, AT(rope_scaling), 0, 0, UNRECORDED, "(the model's)", "linear, yarn or llama3, as in yarn:4; or none"},
     {.help = "Training"},
-    {"steps", "N", F_INT, AT(schedule.steps), 1, MAX_STEPS, NOTED, "200", "optimizer steps"},
+    {"steps", "N", F_INT, AT(schedule.steps), 0, MAX_STEPS, NOTED, "200", "optimizer steps; 0 to evaluate or sample only"},
     {"batch", "B", F_INT, AT(batch), 1, 1 << 20, FIXED, "1", "sequences per step, over all ranks"},
     {"lr", "X", F_NUMBER, AT(schedule.lr), 0, 1e30, NOTED, "(3e-3, 1e-3 or 3e-4, by preset)", "peak learning rate"},
     {"min-lr", "X", F_NUMBER, AT(schedule.min_lr), 0, 1e30, NOTED, "(lr / 10; lr for one step)", "learning rate at the last step"},
@@ -80,6 +84,8 @@ const Flag FLAGS[] = {
     {"resume", "", F_SWITCH, AT(resume), 0, 0, FREE, "(off)", "go on from the newest checkpoint, if there is one"},
     {"stop-after", "N", F_INT, AT(stop_after), 1, MAX_STEPS, FREE, "(the last step)", "save and exit after this step"},
     {"trace", "FILE", F_TEXT, AT(trace), 0, 0, FREE, "(none)", "write a Chrome trace of the last step"},
+    {"sample", "N", F_INT, AT(sample), 1, 1 << 16, FREE, "(none)", "bytes for a model of bytes to write at the end"},
+    {"prompt", "TEXT", F_TEXT, AT(prompt), 0, 0, FREE, "(a new line)", "what the sample follows"},
     {"help", "", F_SWITCH, AT(help), 0, 0, UNRECORDED, "(off)", "show this list"},
     {"version", "", F_SWITCH, AT(version), 0, 0, UNRECORDED, "(off)", "show the version and back end"},
     {0},
@@ -101,25 +107,58 @@ static void check_partners(const Options *o) {
     need(o, "json", o->plan, "--plan N");
     need(o, "ulysses-degree", o->split.method == ATTENTION_HYBRID, "--attention hybrid");
     need(o, "chunk", o->split.layout == LAYOUT_ZIGZAG, "--layout zigzag");
-    need(o, "init", given(o, "lr") || o->plan,
+    need(o, "init", given(o, "lr") || o->plan || !o->schedule.steps,
          "--lr: no default suits every trained model, and 1e-5 to 1e-4 is usual");
-    if (!o->plan && !o->data.count) refuse("give --data PATH, such as a text file; see --help");
+    need(o, "gpu", o->plan, "--plan N");
+    need(o, "prompt", o->sample, "--sample N");
+    if (!o->plan && !o->schedule.steps && !o->val_data.count && !o->sample)
+        refuse("--steps 0 needs --val-data PATH to evaluate, or --sample N");
+    if (!o->plan && o->schedule.steps && !o->data.count)
+        refuse("give --data PATH, such as a text file; see --help");
+}
+
+Keep options_keep(const Options *o) {
+    return !o->schedule.steps ? KEEP_NOTHING
+           : o->offload       ? KEEP_ON_HOST
+           : o->recompute     ? KEEP_LITTLE
+                              : KEEP_ALL;
+}
+
+const Card *options_card(const Options *o) {
+    Text names = {""};
+    for (const Card *card = CARDS; o->gpu && card->name; card++) {
+        if (!strcasecmp(card->name, o->gpu)) return card;
+        if (card->name[0]) names = text_of("%s %s", names.text, card->name);
+    }
+    if (o->gpu) refuse("--gpu takes one of%s, not '%s'", names.text, o->gpu);
+    return NULL;
+}
+
+static int parse_fsdp(const Options *o) {
+    if (!strcasecmp(o->fsdp, "all")) return o->plan ?: world.size;
+    char *end;
+    long ranks = strtol(o->fsdp, &end, 10);
+    if (*end || ranks < 1 || ranks > MAX_RANKS)
+        refuse("--fsdp takes all, or a number of ranks from 1 to %d, not '%s'", MAX_RANKS, o->fsdp);
+    return ranks;
 }
 
 Options options_parse(int argc, char **argv) {
     Options o = {.split = {.doc_token = NO_DOCUMENTS}, .token_type = TYPE_UNSTATED};
     flags_parse(&o, argc, argv);
     check_partners(&o);
+    o.split.fsdp = parse_fsdp(&o);
+    if (options_card(&o)) backend = (Backend)GPU_BACKEND("cuda");
 
     // The CPU has one set of kernels, so there the flag is idle.
-    if (o.kernels == KERNELS_AUTO || sizeof(real) == 4) o.kernels = KERNELS_PORTABLE;
+    if (o.kernels == KERNELS_AUTO || !on_gpu()) o.kernels = KERNELS_PORTABLE;
     Schedule *s = &o.schedule;
     if (!given(&o, "lr")) s->lr = PRESETS[o.preset].lr;
     if (!given(&o, "min-lr")) s->min_lr = s->steps > 1 ? s->lr / 10 : s->lr;
     if (!given(&o, "warmup")) s->warmup = MIN(s->steps / 10, 100);
     if (o.init && !given(&o, "model")) o.preset = -1;
     if (s->min_lr > s->lr) refuse("--min-lr %g is above --lr %g; lower it", s->min_lr, s->lr);
-    if (o.batch % o.split.dp && !o.plan)
+    if (o.batch % o.split.dp && !o.plan && s->steps)
         refuse("--dp %d does not divide --batch %d; use --batch %d", o.split.dp, o.batch,
                (int)round_up(o.batch, o.split.dp));
     return o;

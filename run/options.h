@@ -2,15 +2,17 @@
 #pragma once
 #include "attention/split.h"
 #include "data/windows.h"
+#include "model/model.h"
 #include "model/optimizer.h"
 
-enum { MAX_RANKS = 1 << 14 };
+enum { MAX_RANKS = 1 << 14, MAX_SEQ_LEN = 16 << 20 };
 enum { KERNELS_AUTO, KERNELS_PORTABLE, KERNELS_HOPPER };
 
 typedef struct {
     SplitRequest split;
     int kernels, threads, plan, timeout;
-    bool recompute, json, help, version;
+    const char *fsdp, *gpu; // or NULL
+    bool recompute, offload, json, help, version;
 
     Paths data, val_data;
     int val_every, val_windows, token_type;
@@ -26,6 +28,8 @@ typedef struct {
     const char *out, *trace;          // or NULL
     int save_every, keep, stop_after; // 0 where not given, but for keep
     bool resume;
+    int sample;
+    const char *prompt; // or NULL
 
     bool given[80]; // for each row of FLAGS: was it on the command line?
 } Options;
@@ -58,5 +62,7 @@ void flags_parse(Options *o, int argc, char **argv); // answers --help and --ver
 // ---- options.c: what they mean together ----
 
 Options options_parse(int argc, char **argv);
+Keep options_keep(const Options *o);
+const Card *options_card(const Options *o); // of --gpu, or NULL
 // Completes o->config from `loaded` (the model of --init), or else from the preset and data_vocab.
 void options_settle_model(Options *o, const Config *loaded, int data_vocab);

@@ -1,35 +1,50 @@
-// Who would own what, what each way to split would cost, and whether it fits.
+// --plan: who would own what, and what each way to split would cost.
 #include <stdlib.h>
 
 #include "run/run.h"
 
 enum { LARGEST_DRAWING = 64, RANKS_LISTED = 16 };
+static const double ASSUMED_SHARE = 0.4; // of a card's peak
 
 // ---- Work ----
 
-static int span_size(const Layout *layout, const int *starts, int64_t position, int key_shard) {
-    Span span = layout_span(layout, starts, position, key_shard);
-    return span.hi - span.lo;
+// Every shard's count of rows before a position, `times` over, added to `rises`: the differences
+// from one shard to the next. In its lap, the shards dealt to before it have a whole chunk.
+static void add_rows_before(int64_t *rises, const Layout *l, int lap, int seat, int into_chunk,
+                            int64_t times) {
+    bool backwards = l->snake && lap % 2;
+    int shard = backwards ? l->shards - 1 - seat : seat, before = backwards ? 0 : l->chunk;
+    rises[0] += times * ((int64_t)lap * l->chunk + before);
+    rises[shard] += times * (into_chunk - before);
+    rises[shard + 1] += times * (l->chunk - before - into_chunk);
 }
 
-// Adds a shard's query-key pairs at each ring step to pairs[steps]. While a position stays in its
-// chunk, and its start stands still or moves with it inside one chunk, each end of a span does
-// likewise. So the first and last of such a run give its sum.
-static void count_pairs(int64_t *pairs, const Layout *layout, const int *starts, int shard) {
-    int rows = layout_rows_before(layout, shard, layout->seq_len);
-    for (int row = 0, run; row < rows; row += run) {
-        int64_t first = layout_position(layout, shard, row);
-        int most = MIN(rows - row, layout->chunk - row % layout->chunk);
-        bool slides = most > 1 && starts[first + 1] != starts[first];
-        if (slides) most = MIN(most, layout->chunk - starts[first] % layout->chunk);
-        for (run = 1; run < most && starts[first + run] == starts[first] + slides * run;) run++;
-        for (int step = 0; step < layout->steps; step++) {
-            int keys = ring_key_shard(layout, shard, step);
-            int64_t a = span_size(layout, starts, first, keys);
-            int64_t b = run > 1 ? span_size(layout, starts, first + run - 1, keys) : a;
-            pairs[step] += (a + b) * run / 2;
+static void take_off_start(int64_t *rises, const Layout *l, int start, int times) {
+    int chunks = start / l->chunk;
+    add_rows_before(rises, l, chunks / l->shards, chunks % l->shards, start % l->chunk, -times);
+}
+
+// Adds a shard's query-key pairs at each ring step to pairs[steps]. A query sees the rows up to
+// itself, less those before its start; this counts them for all shards of keys at once.
+static void count_pairs(int64_t *pairs, const Layout *l, const int *starts, int shard) {
+    int64_t *rises = host_alloc(l->shards + 1, sizeof *rises);
+    int start = 0, with_start = 0;
+    for (int lap = 0;; lap++) {
+        int seat = l->snake && lap % 2 ? l->shards - 1 - shard : shard;
+        int64_t first = ((int64_t)lap * l->shards + seat) * l->chunk;
+        if (first >= l->seq_len) break;
+        for (int i = 0; i < MIN(l->chunk, l->seq_len - first); i++, with_start++) {
+            add_rows_before(rises, l, lap, seat, i + 1, 1);
+            if (starts[first + i] == start) continue;
+            take_off_start(rises, l, start, with_start);
+            start = starts[first + i], with_start = 0;
         }
     }
+    take_off_start(rises, l, start, with_start);
+    for (int i = 1; i < l->shards; i++) rises[i] += rises[i - 1];
+    for (int step = 0; step < l->steps; step++)
+        pairs[step] += rises[ring_key_shard(l, shard, step)];
+    free(rises);
 }
 
 typedef struct {
@@ -37,6 +52,7 @@ typedef struct {
     Split split; // rank 0's
     Footprint footprint;
     int64_t *pairs; // [ring ranks], for one head
+    int64_t all_pairs;
     double imbalance;
 } Plan;
 
@@ -45,10 +61,11 @@ static Plan make_plan(const Options *o, SplitRequest request, const int *starts)
     Plan p = {.request = request, .split = split_make(&request, o->config.kv_heads, o->plan, 0)};
     const Split *s = &p.split;
     int steps = s->layout.steps;
-    p.footprint = footprint_of(&o->config, *s, o->recompute);
+    p.footprint = footprint_of(&o->config, *s, options_keep(o));
     p.pairs = host_alloc(s->ring.size, sizeof *p.pairs);
     int64_t *slowest = host_alloc(steps, sizeof *slowest);
-    double total = 0, elapsed = 0;
+    int64_t total = 0;
+    double elapsed = 0;
     for (int r = 0; r < s->ring.size; r++) {
         int64_t *mine = host_alloc(steps, sizeof *mine);
         for (int j = 0; j < s->held_shards; j++)
@@ -61,9 +78,30 @@ static Plan make_plan(const Options *o, SplitRequest request, const int *starts)
         free(mine);
     }
     for (int step = 0; step < steps; step++) elapsed += slowest[step];
-    p.imbalance = elapsed / (total / s->ring.size);
+    p.all_pairs = total;
+    p.imbalance = elapsed / ((double)total / s->ring.size);
     free(slowest);
     return p;
+}
+
+// Of a step; or without steps, of the forward pass over one sequence.
+static double plan_flops(const Options *o, const Plan *p) {
+    Model m = model_describe(&o->config, p->split, KEEP_NOTHING);
+    double linear = model_flops(&m);
+    m.attention.pairs = p->all_pairs;
+    double attention = model_flops(&m) - linear;
+    params_free(&m.params);
+    return o->schedule.steps ? o->batch * (linear + attention) : linear / 3 + attention / 3.5;
+}
+
+// CUDA, cuBLAS and NCCL are allowed a twentieth of a card, and 1 GiB.
+static double room_on(const Card *card) { return (0.95 * card->gib - 1) * (1 << 30); }
+
+// Data-parallel groups beyond the batch would stand idle.
+static double plan_seconds(const Options *o, const Plan *p, const Card *card) {
+    double busy =
+        (double)o->plan / o->split.dp * MIN(o->split.dp, o->schedule.steps ? o->batch : 1);
+    return plan_flops(o, p) * p->imbalance / (ASSUMED_SHARE * card->teraflops * 1e12 * busy);
 }
 
 // ---- Output ----
@@ -84,18 +122,28 @@ static bool next_run(const Split *s, int *row, int64_t *first, int64_t *last) {
 }
 
 static void print_json(const Options *o, const Plan *p) {
-    json_t *pairs = json_array(), *memory = json_array(), *sent = json_array();
+    json_t *pairs = json_array(), *memory = json_array(), *sent = json_array(),
+           *host = json_array();
     for (int rank = 0; rank < o->plan; rank++) {
         json_array_append_new(pairs, json_integer(p->pairs[split_of(o, p, rank).ring.index]));
         json_array_append_new(memory, json_integer(MIN(p->footprint.total, 0x1p62)));
+        json_array_append_new(host, json_integer(MIN(p->footprint.host, 0x1p62)));
         json_array_append_new(sent, json_integer(p->footprint.sent));
     }
     const Split *s = &p->split;
     json_t *plan =
-        json_pack("{ss si s{sisisi} si si so so so sf}", "backend", backend.name, "ranks", o->plan,
-                  "grid", "dp", s->dp.size, "ring", s->ring.size, "ulysses", s->ulysses.size,
-                  "shards", s->layout.shards, "chunk", s->layout.chunk, "pairs", pairs,
-                  "memory_bytes", memory, "bytes_sent", sent, "imbalance", p->imbalance);
+        json_pack("{ss si s{sisisi} si si so so so sf so sf}", "backend", backend.name, "ranks",
+                  o->plan, "grid", "dp", s->dp.size, "ring", s->ring.size, "ulysses",
+                  s->ulysses.size, "shards", s->layout.shards, "chunk", s->layout.chunk, "pairs",
+                  pairs, "memory_bytes", memory, "bytes_sent", sent, "imbalance", p->imbalance,
+                  "host_bytes", host, "flops", plan_flops(o, p));
+    const Card *card = options_card(o);
+    if (card) {
+        json_object_set_new(plan, "fits", json_boolean(p->footprint.total <= room_on(card)));
+        json_object_set_new(plan, "longest_seq_len",
+                            json_integer(longest_that_fits(*o, o->plan, room_on(card))));
+        json_object_set_new(plan, "seconds_per_step", json_real(plan_seconds(o, p, card)));
+    }
     json_dumpf(plan, stdout, 0);
     puts("");
     json_decref(plan);
@@ -168,11 +216,28 @@ static void print_table(const Options *o, const Plan *chosen, const int *starts)
         print_row(&other, false);
         free(other.pairs);
     }
-    say("\nOf the memory, %s is weights, gradients and optimizer, whatever the split.",
-        bytes_text(chosen->footprint.state).text);
-    if (!o->recompute)
+    Footprint f = chosen->footprint;
+    say("\nOf the memory, %s is weights, gradients and optimizer, which only --fsdp spreads.",
+        bytes_text(f.state).text);
+    if (options_keep(o) == KEEP_ALL)
         say("With --recompute, a rank needs %s.",
-            bytes_text(footprint_of(&o->config, chosen->split, true).total).text);
+            bytes_text(footprint_of(&o->config, chosen->split, KEEP_LITTLE).total).text);
+    if (f.host)
+        say("A rank also pins %s of host memory, which is %s in all.", bytes_text(f.host).text,
+            bytes_text(f.host * o->plan).text);
+}
+
+static void print_verdict(const Options *o, const Plan *p, const Card *card) {
+    double room = room_on(card);
+    bool fits = p->footprint.total <= room;
+    say("\nIt %s on %s: a rank needs %s, and has %s beside CUDA and NCCL.",
+        fits ? "fits" : "does not fit", card->name, bytes_text(p->footprint.total).text,
+        bytes_text(room).text);
+    if (!fits) say("To make it fit: %s.", advice_to_fit(o, o->plan, room).text);
+    say("The longest --seq-len that fits with these flags is %d.",
+        longest_that_fits(*o, o->plan, room));
+    say("A step is %.3g FLOP. Assuming %.0f%% of the peak of %.0f TFLOP/s, it takes %.3g seconds.",
+        plan_flops(o, p), 100 * ASSUMED_SHARE, card->teraflops, plan_seconds(o, p, card));
 }
 
 // The plan is of the first window of the data, or without data of one long document.
@@ -194,48 +259,7 @@ void plan_print(Run *r) {
         print_ranks(o, &plan);
         draw(&plan, starts);
         print_table(o, &plan, starts);
+        if (o->gpu) print_verdict(o, &plan, options_card(o));
     }
     ranks_exit(0);
-}
-
-// ---- Will it fit? ----
-
-static Text advice_to_fit(const Run *r, Footprint need, double room) {
-    const Config *c = &r->o.config;
-    const Split *split = &r->model.split;
-    if (need.state > room)
-        return text_of(
-            "every rank holds the whole model and optimizer (%s), so more ranks will not "
-            "help: use a smaller model%s%s",
-            bytes_text(need.state).text, split->bitwise ? ", or no --bitwise" : "",
-            r->device.sharers > 1 ? ", or fewer ranks on one device" : "");
-    double least = footprint_of(c, *split, true).total;
-    if (least <= room) return text_of("--recompute would need %s per rank", bytes_text(least).text);
-    SplitRequest ring = r->o.split;
-    ring.method = ATTENTION_RING;
-    ring.dp = 1;
-    ring.ulysses_degree = ring.chunk = 0;
-    for (int degree = 2 * world.size / split->dp.size; degree <= MAX_RANKS; degree *= 2) {
-        ring.bitwise = round_up(ring.bitwise, degree);
-        if (footprint_of(c, split_make(&ring, c->kv_heads, degree, 0), true).total > room) continue;
-        return text_of("use a shorter --seq-len, or --recompute and a CP degree of %d as a ring%s, "
-                       "with this much memory for each rank (see --plan)",
-                       degree,
-                       split->bitwise % degree ? " (which --bitwise must be a multiple of)" : "");
-    }
-    return text_of("use a shorter --seq-len or a smaller model");
-}
-
-void plan_check(const Run *r) {
-    const Device *d = &r->device;
-    Footprint need = footprint_of(&r->o.config, r->model.split, r->o.recompute);
-    double all = need.total * d->sharers;
-    if (all > d->free_bytes)
-        refuse(
-            "this run needs %s (%.0f bytes) for %d rank%s on one device of %s, and %s (%zu bytes) "
-            "is free; %s",
-            bytes_text(all).text, all, d->sharers, plural(d->sharers), world.host,
-            bytes_text(d->free_bytes).text, d->free_bytes,
-            advice_to_fit(r, need, (double)d->free_bytes / d->sharers).text);
-    ranks_agree();
 }

@@ -28,6 +28,7 @@ void report_shape(const Options *o, const Split *s) {
             text_if(c->reach, "; a sliding window of %d", c->reach));
     say("ranks    %d = %d data-parallel x %d ring x %d Ulysses",
         s->dp.size * s->ring.size * s->ulysses.size, s->dp.size, s->ring.size, s->ulysses.size);
+    if (s->fsdp.size > 1) say("fsdp     groups of %d ranks share out the weights", s->fsdp.size);
     say("sequence %d tokens in %d %sshard%s, %s with chunks of %d; %d rows per rank",
         s->layout.seq_len, s->layout.shards, s->bitwise ? "fixed (--bitwise) " : "",
         plural(s->layout.shards), flag_choice(flag_named("layout"), o->split.layout).text,
@@ -36,9 +37,10 @@ void report_shape(const Options *o, const Split *s) {
 
 static void report_data(const char *label, const Windows *w) {
     const Tokens *t = w->tokens;
-    say("%-8s %lld tokens in %d file%s (%s): %lld windows, %s", label, (long long)t->count,
+    say("%-8s %lld tokens in %d file%s (%s): %lld windows, %s%s", label, (long long)t->count,
         t->file_count, plural(t->file_count), t->kind, (long long)w->count,
-        w->shuffle ? "shuffled" : "in order");
+        w->shuffle ? "shuffled" : "in order",
+        text_if(t->target_share < 1, "; %.1f%% are targets", 100 * t->target_share));
 }
 
 void report_start(const Run *r) {
@@ -48,12 +50,14 @@ void report_start(const Run *r) {
     if (r->device.capability)
         say("kernels  %s", flag_choice(flag_named("kernels"), o->kernels).text);
     report_shape(o, &r->model.split);
-    report_data("data", &r->data);
+    if (r->data.count) report_data("data", &r->data);
     if (r->val.count) report_data("val", &r->val);
-    Footprint f = footprint_of(&o->config, r->model.split, o->recompute);
-    say("memory   %s per rank: %s of weights, gradients and optimizer, and %s of activations",
-        bytes_text(f.total).text, bytes_text(f.state).text, bytes_text(f.total - f.state).text);
+    Footprint f = footprint_of(&o->config, r->model.split, r->model.keep);
+    say("memory   %s per rank: %s of weights, gradients and optimizer, and %s of activations%s",
+        bytes_text(f.total).text, bytes_text(f.state).text, bytes_text(f.total - f.state).text,
+        text_if(f.host, "; and %s on the host", bytes_text(f.host).text));
     const Schedule *s = &o->schedule;
+    if (s->steps == 0) return;
     say("training %d steps of %d sequence%s, at a rate of up to %g; %s%s", s->steps, o->batch,
         plural(o->batch), schedule_lr(s, MIN(MAX(s->warmup, 1), s->steps)),
         o->out ? "writing to " : "nothing is saved without --out",
@@ -77,5 +81,23 @@ void report_step(const Run *r, const Step *step) {
         schedule_lr(&o->schedule, r->step), (double)o->batch * o->split.seq_len / step->seconds,
         scaled(rate, 1000, (const char *[]){"", "k", "M", "G", "T", "P"}).text,
         text_if(peak, " (%.1f%% of peak)", 100 * rate / peak), left / 3600, left / 60 % 60,
-        left % 60, text_if(step->validated, " | val loss %.4f", step->val_loss));
+        left % 60, text_if(step->val.bins, " | val loss %.4f", step->val.loss));
+    report_positions(r, &step->val);
+}
+
+// The bins, joined into quarters.
+void report_positions(const Run *r, const Validation *v) {
+    Text line = {""};
+    for (int quarter = 0; v->bins && quarter < 4; quarter++) {
+        int64_t first = v->bins * quarter / 4, end = v->bins * (quarter + 1) / 4, targets = 0;
+        double sum = 0;
+        for (int bin = first; bin < end; bin++)
+            if (v->targets[bin])
+                sum += v->losses[bin] * v->targets[bin], targets += v->targets[bin];
+        if (targets)
+            line = text_of("%s | %d-%d: %.4f", line.text,
+                           (int)ceil_div(first * r->val.seq_len, v->bins),
+                           (int)ceil_div(end * r->val.seq_len, v->bins) - 1, sum / targets);
+    }
+    if (line.text[0]) say("  by position%s", line.text);
 }

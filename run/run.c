@@ -32,11 +32,11 @@ void run_start(Run *r) {
     ranks_refuse_other_launchers();
     *m = model_describe(&o->config,
                         split_make(&o->split, o->config.kv_heads, world.size, world.rank),
-                        o->recompute);
+                        options_keep(o));
     folder_open(r);
     r->step = r->saved_step;
     r->last_step = MIN(o->stop_after ?: o->schedule.steps, o->schedule.steps);
-    if (r->step >= r->last_step) {
+    if (r->step > 0 && r->step >= r->last_step) {
         say("%s has reached step %d already, so there is nothing to do", quoted(o->out).text,
             r->step);
         folder_link_latest(r); // it may have been killed just before its last link
@@ -48,14 +48,14 @@ void run_start(Run *r) {
     const char *error =
         o->kernels == KERNELS_HOPPER ? flash_use_hopper(&r->device, o->config.head_dim) : NULL;
     if (error) refuse("--kernels hopper: %s; use --kernels portable", error);
-    plan_check(r);
-    comm_open(o->timeout);
-    r->memory.allocate = true;
-    model_reserve(m, &r->memory);
-    optimizer_reserve(&r->optimizer, &m->params, &r->memory);
+    fit_check(r);
+    comm_open(o->timeout, m->split.fsdp.size);
+    r->state.allocate = r->pinned.allocate = r->work.allocate = true;
+    model_reserve_state(m, &r->state, &r->pinned);
+    model_reserve_work(m, &r->work);
 
     if (r->step > 0)
-        checkpoint_load(&m->params, &r->optimizer, folder_checkpoint(r, r->step).text);
+        checkpoint_load(&m->params, folder_checkpoint(r, r->step).text);
     else if (o->init)
         source_load_weights(&m->params, &r->source);
     else
@@ -65,6 +65,7 @@ void run_start(Run *r) {
     inputs_notices(r);
     report_start(r);
     for (int i = 0; i < r->val_windows; i++) inputs_window(r, &r->val, i);
+    r->val_targets = inputs_targets(r, &r->val, 0, r->val_windows);
     inputs_check(r);
     r->saved_at = seconds_now();
 }
@@ -87,7 +88,7 @@ void run_end_step(Run *r, const Step *step) {
     if (stop || overdue || last || every(o->save_every, r->step)) folder_save(r);
     if (sound && (stop || last)) r->healthy_step = r->saved_step;
     folder_prune(r);
-    if (step->validated) inputs_check(r);
+    if (step->val.bins) inputs_check(r);
     if (!stop || last) return;
     int cause = ranks_stop_signal();
     say("stopped by %s after step %d%s",
@@ -96,6 +97,20 @@ void run_end_step(Run *r, const Step *step) {
                            : "a signal",
         r->step, o->out ? "; --resume goes on" : "");
     run_finish(r, STATUS_STOPPED);
+}
+
+void run_without_steps(Run *r) {
+    if (r->o.trace) trace_start();
+    double start = seconds_now();
+    Step step = {.val = evaluate(r)};
+    trace_stop();
+    inputs_check(r);
+    if (step.val.bins)
+        say("step 0 | val loss %.4f | %.0f tokens/s", step.val.loss,
+            (double)r->val_windows * r->val.seq_len / (seconds_now() - start));
+    report_positions(r, &step.val);
+    folder_log(r, &step);
+    ranks_agree();
 }
 
 // Every rank has the same totals, so all of them come here together.

@@ -15,14 +15,14 @@ typedef struct {
     Tokens tokens, val_tokens;
     bool unchecked; // were there shards that could not be compared with the model's tokenizer?
     Windows data, val;
-    int val_windows; // in one validation
-    int *window;     // [seq_len + 1] the sequence at hand, whole, on the host
-    Text unread;     // why this rank could not read a window, or empty
+    int val_windows;     // in one validation,
+    int64_t val_targets; // and their targets
+    int *window;         // [seq_len + 1] the sequence at hand, whole, on the host
+    Text unread;         // why this rank could not read a window, or empty
 
     Device device;
-    Memory memory;
+    Memory state, pinned, work;
     Model model;
-    Optimizer optimizer;
     int step, last_step; // the weights are those after `step` steps
 
     int saved_step;   // of the newest checkpoint, or 0
@@ -37,11 +37,18 @@ typedef struct {
     Settings settings;
 } Run;
 
+enum { MAX_BINS = 64 };
+typedef struct {
+    int bins; // of positions; 0 where there was no validation
+    float loss;
+    double losses[MAX_BINS]; // NaN for an empty bin
+    int64_t targets[MAX_BINS];
+} Validation;
+
 typedef struct {
     Totals totals;
     double flops, seconds; // of this rank's data-parallel group
-    bool validated;
-    float val_loss;
+    Validation val;
 } Step;
 
 static inline bool every(int steps, int step) { return steps && step % steps == 0; }
@@ -53,14 +60,23 @@ void inputs_keep(Run *r);          // on rank 0: takes what checkpoints inherit
 void inputs_notices(const Run *r); // only prints
 // Ranks cannot stop amid their transfers, so a window that cannot be read comes back as zeros.
 const int *inputs_window(Run *r, const Windows *windows, int64_t n);
+const int *inputs_blank(Run *r); // a window with no target
+int64_t inputs_targets(Run *r, const Windows *windows, int64_t first, int count);
 bool inputs_missed(const Run *r); // has that happened on any rank?
 void inputs_check(Run *r);        // if so, saves the run and ends it
+
+// ---- evaluate.c ----
+
+Validation evaluate(Run *r);
+void sample_check(const Run *r); // refuses a model that cannot write text
+void sample(Run *r);             // after which the run can only end
 
 // ---- run.c ----
 
 void run_start(Run *r); // takes all memory and loads the weights; exits if no step is left to take
 bool run_is_sound(const Run *r, double loss, double grad_norm); // of a step; not collective
 void run_end_step(Run *r, const Step *step);
+void run_without_steps(Run *r);
 NORETURN void run_diverged(Run *r, Totals totals, int64_t first_window);
 NORETURN void run_finish(Run *r, int status);
 
@@ -85,10 +101,13 @@ Settings settings_of(const Run *r);
 // Refuses a resume from `checkpoint` that would change the maths. Notes the changes it allows.
 void settings_compare(const Settings *now, const json_t *saved, const char *checkpoint);
 
-// ---- plan.c ----
+// ---- plan.c and fit.c ----
 
 NORETURN void plan_print(Run *r);
-void plan_check(const Run *r); // refuses a run that cannot fit in memory, with what would help
+Footprint footprint_on(const Options *o, int ranks);
+int longest_that_fits(Options o, int ranks, double room); // in `room` bytes on each device
+Text advice_to_fit(const Options *o, int ranks, double room);
+void fit_check(const Run *r); // refuses a run that cannot fit in memory, with what would help
 
 // ---- report.c ----
 
@@ -96,3 +115,4 @@ Text bytes_text(double bytes); // "1.50 GiB"
 void report_shape(const Options *o, const Split *split);
 void report_start(const Run *r);
 void report_step(const Run *r, const Step *step);
+void report_positions(const Run *r, const Validation *v);

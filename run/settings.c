@@ -55,6 +55,7 @@ Settings settings_of(const Run *r) {
     record(&s, "norm_eps", FIXED, "rms_norm_eps of --init", json_real(c->norm_eps));
     record(&s, "rope_scaling", FIXED, "the RoPE scaling (of --init, or --rope-scaling)",
            rope_scaling_json(&c->rope));
+    record(&s, "fsdp", NOTED, "--fsdp", json_integer(split->fsdp.size));
     record(&s, "version", FREE, "", json_string(VERSION));
     record(&s, "backend", NOTED, "the back end", json_string(backend.name));
     record(&s, "ranks", FREE, "", json_integer(world.size));

@@ -1,4 +1,4 @@
-// Transfers over NCCL, on one communicator and a stream of their own. The host never waits here:
+// Transfers over NCCL, all on one stream of their own. The host never waits here:
 // events order the two streams.
 #include <atomic>
 #include <nccl.h>
@@ -17,7 +17,8 @@ static void check_nccl(ncclResult_t result, const char *call) {
     crash("NCCL: %s, in %s; NCCL_DEBUG=WARN shows more", ncclGetErrorString(result), call);
 }
 
-static ncclComm_t communicator;
+static ncclComm_t communicator, among[3]; // of all ranks; and by Among, or NULL for a rank alone
+static int group_rank;
 static cudaEvent_t computed, transferred;
 static bool in_flight;
 
@@ -41,8 +42,10 @@ static void publish_stream_wait(unsigned number) {
 
 static void check_transfers() {
     ncclResult_t state = ncclSuccess;
-    if (connected) NCCL(ncclCommGetAsyncError(communicator, &state));
-    if (state != ncclInProgress) check_nccl(state, "a transfer");
+    for (int i = 0; connected && i < COUNT(among); i++) {
+        if (among[i]) NCCL(ncclCommGetAsyncError(among[i], &state));
+        if (state != ncclInProgress) check_nccl(state, "a transfer");
+    }
 
     static unsigned seen[3];
     static double since[3];
@@ -60,7 +63,7 @@ static void check_transfers() {
 
 // ---- Transfers ----
 
-void comm_open(double timeout_seconds) {
+void comm_open(double timeout_seconds, int group_size) {
     if (world.size == 1) return;
     timeout = timeout_seconds;
     setenv("NCCL_NVLS_ENABLE", "0", 0); // sums made in the switch can differ from run to run
@@ -75,6 +78,13 @@ void comm_open(double timeout_seconds) {
     host_wait = ++waits;
     ranks_watch(check_transfers);
     NCCL(ncclCommInitRank(&communicator, world.size, id, world.rank));
+    among[AMONG_ALL] = among[group_size == 1 ? AMONG_TWINS : AMONG_GROUP] = communicator;
+    group_rank = world.rank % group_size;
+    if (group_size > 1 && group_size < world.size) {
+        NCCL(ncclCommSplit(communicator, world.rank / group_size, world.rank, &among[AMONG_GROUP],
+                           NULL));
+        NCCL(ncclCommSplit(communicator, group_rank, world.rank, &among[AMONG_TWINS], NULL));
+    }
     host_wait = 0;
     connected = true;
 }
@@ -82,6 +92,8 @@ void comm_open(double timeout_seconds) {
 void comm_close() {
     CUDA(cudaDeviceSynchronize());
     ranks_watch(NULL);
+    for (ncclComm_t part : among)
+        if (part && part != communicator) NCCL(ncclCommDestroy(part));
     if (communicator) NCCL(ncclCommDestroy(communicator));
     communicator = NULL;
     connected = false;
@@ -124,11 +136,25 @@ void comm_wait() {
     trace_compute(interrupted);
 }
 
-void comm_all_reduce(void *data, size_t count, SumType type) {
-    if (world.size == 1) return;
+static ncclDataType_t nccl_type(SumType type) { return type == SUM_FLOAT ? ncclFloat : ncclInt64; }
+
+void comm_all_reduce(void *data, size_t count, SumType type, Among ranks) {
+    if (!among[ranks] || count == 0) return;
     begin_transfer("all-reduce", 0);
-    NCCL(ncclAllReduce(data, data, count, type == SUM_FLOAT ? ncclFloat : ncclInt64, ncclSum,
-                       communicator, transfer_stream));
+    NCCL(ncclAllReduce(data, data, count, nccl_type(type), ncclSum, among[ranks], transfer_stream));
     end_transfer();
-    comm_wait();
+}
+
+void comm_gather(void *whole, const void *part, size_t part_bytes) {
+    begin_transfer("gather", 0);
+    NCCL(ncclAllGather(part, whole, part_bytes, ncclChar, among[AMONG_GROUP], transfer_stream));
+    end_transfer();
+}
+
+void comm_scatter_sum(void *whole, size_t part_count, SumType type) {
+    begin_transfer("reduce-scatter", 0);
+    void *mine = (char *)whole + group_rank * part_count * sum_bytes(type);
+    NCCL(ncclReduceScatter(whole, mine, part_count, nccl_type(type), ncclSum, among[AMONG_GROUP],
+                           transfer_stream));
+    end_transfer();
 }

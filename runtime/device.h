@@ -11,9 +11,19 @@ typedef REAL real; // of activations. The Makefile sets float for the CPU and bf
 
 typedef struct {
     const char *name, *precision;
-    int width_multiple; // of a row of reals
+    int real_bytes, width_multiple; // of a real, and of a row of them
 } Backend;
-extern const Backend backend;
+extern Backend backend; // memory is counted by it, so a plan may put a GPU's in the CPU's place
+#define GPU_BACKEND(name)                                                                          \
+    { name, "bf16", 2, 8 }
+static inline bool on_gpu(void) { return backend.real_bytes == 2; }
+
+typedef struct {
+    const char *name, *device_name; // the first row whose second name is part of a device's counts
+    double gib, teraflops;          // dense bf16
+} Card;
+extern const Card CARDS[];                     // up to a row of zeros
+double peak_flops_of(const char *device_name); // 0 where unknown
 
 typedef struct {
     char name[320];
@@ -31,6 +41,13 @@ void device_free(void *memory);
 void device_upload(void *to, const void *host, size_t bytes); // host is reusable at once
 void device_download(void *host, const void *from, size_t bytes);
 
+// Pinned host memory, and copies to and from it. A copy starts after the compute asked for so far,
+// and runs beside what is asked for next. Its buffers are off limits until device_copy_wait.
+void *device_alloc_host(size_t bytes);
+void device_free_host(void *memory);
+void device_copy_start(void *device, void *host, size_t bytes, bool to_host);
+void device_copy_wait(void);
+
 void device_zero(void *memory, size_t bytes);
 void device_fill(float *x, float value, size_t count);
 void device_narrow(real *to, const float *from, size_t count); // CUDA: count is a multiple of 8
@@ -41,7 +58,7 @@ void device_gemm(void *c, bool c_is_float, float beta, const real *a, bool a_tra
                  const real *b, bool b_transposed, int m, int n, int k);
 
 // Clocks for the trace. A stamp marks when a lane has finished the work asked of it so far.
-typedef enum { LANE_COMPUTE, LANE_TRANSFER } Lane;
+typedef enum { LANE_COMPUTE, LANE_TRANSFER, LANE_COPY } Lane;
 typedef union {
     double seconds;
     void *event;

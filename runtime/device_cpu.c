@@ -1,7 +1,6 @@
 #include "runtime/device.h"
 
 #include <cblas.h>
-#include <math.h>
 #include <omp.h>
 #include <sched.h>
 #include <stdio.h>
@@ -11,42 +10,9 @@
 #include <sys/sysinfo.h>
 
 #include "runtime/ranks.h"
+#include "runtime/trace.h"
 
-const Backend backend = {BACKEND_NAME, "fp32", 1};
-
-// The number after `key` at the start of a line of a file, or `otherwise`.
-static double read_number(const char *path, const char *key, double otherwise) {
-    FILE *file = fopen(path, "r");
-    if (!file) return otherwise;
-    char line[256];
-    double value = otherwise;
-    while (fgets(line, sizeof line, file))
-        if (!strncmp(line, key, strlen(key)) && sscanf(line + strlen(key), "%lf", &value)) break;
-    fclose(file);
-    return value;
-}
-
-// A container or a batch job may have a limit of its own, on its control group or one above it.
-static double free_in_group(char *group) {
-    double room = 1e18;
-    for (char *end = strchr(group, '\n'); end; end = strrchr(group, '/')) {
-        *end = 0;
-        double limit = read_number(text_of("/sys/fs/cgroup%s/memory.max", group).text, "", 1e18);
-        double used = read_number(text_of("/sys/fs/cgroup%s/memory.stat", group).text, "anon ", 0);
-        room = fmin(room, limit - used);
-    }
-    return room;
-}
-
-static size_t free_memory(void) {
-    double room = 1024 * read_number("/proc/meminfo", "MemAvailable:", 1e12);
-    char line[400];
-    FILE *groups = fopen("/proc/self/cgroup", "r");
-    while (groups && fgets(line, sizeof line, groups))
-        if (!strncmp(line, "0::", 3)) room = fmin(room, free_in_group(line + 3));
-    if (groups) fclose(groups);
-    return fmax(room, 0);
-}
+Backend backend = {BACKEND_NAME, "fp32", 4, 1};
 
 // Each core counts for the ranks of this host that may run on it, in equal parts.
 static int fair_share_of_cores(void) {
@@ -66,7 +32,7 @@ static int fair_share_of_cores(void) {
         share += 1.0 / users;
     }
     free(all);
-    double quota = read_number("/sys/fs/cgroup/cpu.max", "", 1e15) / 100000; // the usual period
+    double quota = system_number("/sys/fs/cgroup/cpu.max", "", 1e15) / 100000; // the usual period
     return MAX(1, (int)MIN(share, quota / world.host_size));
 }
 
@@ -82,7 +48,7 @@ Device device_open(int threads) {
     openblas_set_num_threads(1); // its bits depend on its thread count; gemm_cpu.c threads itself
     omp_set_dynamic(false);
     device_use_threads(threads);
-    Device device = {.free_bytes = free_memory(), .sharers = world.host_size};
+    Device device = {.free_bytes = host_free_bytes(), .sharers = world.host_size};
     snprintf(device.name, sizeof device.name, "CPU (OpenBLAS %s), %d thread%s per rank",
              openblas_get_corename(), threads, plural(threads));
     return device;
@@ -102,6 +68,16 @@ void device_free(void *memory) { free(memory); }
 void device_upload(void *to, const void *host, size_t bytes) { memcpy(to, host, bytes); }
 void device_download(void *host, const void *from, size_t bytes) { memcpy(host, from, bytes); }
 
+void *device_alloc_host(size_t bytes) { return device_alloc(bytes); }
+void device_free_host(void *memory) { free(memory); }
+void device_copy_wait(void) {}
+
+void device_copy_start(void *device, void *host, size_t bytes, bool to_host) {
+    trace_copy(to_host ? "to host" : "from host", bytes);
+    memcpy(to_host ? host : device, to_host ? device : host, bytes);
+    trace_copy(NULL, 0);
+}
+
 enum { PIECE = 1 << 18 }; // what one thread takes at a time
 
 void device_zero(void *memory, size_t bytes) {
@@ -120,7 +96,7 @@ void device_narrow(real *to, const float *from, size_t count) {
 }
 
 Stamp device_stamp(Lane lane) {
-    (void)lane; // both run on the host's clock
+    (void)lane; // all run on the host's clock
     return (Stamp){.seconds = seconds_now()};
 }
 

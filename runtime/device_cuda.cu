@@ -4,26 +4,20 @@
 
 #include "runtime/gpu.cuh"
 
-const Backend backend = {BACKEND_NAME, "bf16", 8};
+extern "C" {
+#include "runtime/trace.h"
+}
+
+Backend backend = GPU_BACKEND(BACKEND_NAME);
 
 cudaStream_t compute_stream, transfer_stream;
+static cudaStream_t copy_stream;
+static cudaEvent_t before_copy, after_copy;
 
 // Uploads wait their turn in this pinned memory, so the host waits only if it fills up.
 constexpr size_t STAGING_BYTES = 32 << 20;
 static char *staging;
 static size_t staged;
-
-// Dense bf16 rates from NVIDIA's data sheets. The first name that matches counts.
-static double peak_flops(const char *name) {
-    static const struct {
-        const char *name;
-        double teraflops;
-    } known[] = {{"MIG", 0},    {"H100 PCIe", 756}, {"H100 NVL", 835}, {"H200 NVL", 835},
-                 {"H100", 989}, {"H200", 989},      {"A100-", 312},    {"A100 ", 312}};
-    for (const auto &gpu : known)
-        if (strstr(name, gpu.name)) return gpu.teraflops * 1e12;
-    return 0;
-}
 
 // Compares bus ids, since a scheduler may show each rank its own GPU as number 0.
 static int count_sharers(int gpu) {
@@ -71,6 +65,9 @@ Device device_open(int) {
     CUDA(cudaDeviceGetStreamPriorityRange(&least, &greatest));
     CUDA(cudaStreamCreateWithPriority(&compute_stream, cudaStreamNonBlocking, least));
     CUDA(cudaStreamCreateWithPriority(&transfer_stream, cudaStreamNonBlocking, greatest));
+    CUDA(cudaStreamCreateWithPriority(&copy_stream, cudaStreamNonBlocking, least));
+    CUDA(cudaEventCreateWithFlags(&before_copy, cudaEventDisableTiming));
+    CUDA(cudaEventCreateWithFlags(&after_copy, cudaEventDisableTiming));
     CUDA(cudaHostAlloc((void **)&staging, STAGING_BYTES, cudaHostAllocDefault));
     gemm_open();
 
@@ -82,7 +79,7 @@ Device device_open(int) {
     CUDA(cudaMemGetInfo(&device.free_bytes, &total));
     // Left for what NCCL and cuBLAS take on first use.
     device.free_bytes -= MIN(device.free_bytes / 16, (size_t)device.sharers * 2 << 30);
-    device.peak_flops = peak_flops(properties.name) / device.sharers;
+    device.peak_flops = peak_flops_of(properties.name) / device.sharers;
     snprintf(device.name, sizeof device.name, "%s", properties.name);
     return device;
 }
@@ -115,6 +112,30 @@ void device_download(void *host, const void *from, size_t bytes) {
     drain();
 }
 
+void *device_alloc_host(size_t bytes) {
+    void *memory;
+    CUDA(cudaHostAlloc(&memory, bytes, cudaHostAllocDefault));
+    return memory;
+}
+
+void device_free_host(void *memory) { CUDA(cudaFreeHost(memory)); }
+
+void device_copy_start(void *device, void *host, size_t bytes, bool to_host) {
+    CUDA(cudaEventRecord(before_copy, compute_stream));
+    CUDA(cudaStreamWaitEvent(copy_stream, before_copy, 0));
+    trace_copy(to_host ? "to host" : "from host", bytes);
+    CUDA(cudaMemcpyAsync(to_host ? host : device, to_host ? device : host, bytes,
+                         to_host ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice, copy_stream));
+    trace_copy(NULL, 0);
+}
+
+void device_copy_wait() {
+    const char *interrupted = trace_compute("wait");
+    CUDA(cudaEventRecord(after_copy, copy_stream));
+    CUDA(cudaStreamWaitEvent(compute_stream, after_copy, 0));
+    trace_compute(interrupted);
+}
+
 void device_zero(void *memory, size_t bytes) {
     CUDA(cudaMemsetAsync(memory, 0, bytes, compute_stream));
 }
@@ -137,7 +158,8 @@ void device_narrow(real *to, const float *from, size_t count) {
 Stamp device_stamp(Lane lane) {
     cudaEvent_t event;
     CUDA(cudaEventCreate(&event));
-    CUDA(cudaEventRecord(event, lane == LANE_COMPUTE ? compute_stream : transfer_stream));
+    cudaStream_t streams[] = {compute_stream, transfer_stream, copy_stream};
+    CUDA(cudaEventRecord(event, streams[lane]));
     Stamp stamp;
     stamp.event = event;
     return stamp;

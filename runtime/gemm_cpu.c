@@ -2,6 +2,7 @@
 // output that depend on the shape alone, and the threads share out the tiles.
 #include <cblas.h>
 
+#include "runtime/cpu.h"
 #include "runtime/device.h"
 
 void device_gemm(void *c, bool c_is_float, float beta, const real *a, bool a_transposed,
@@ -17,10 +18,12 @@ void device_gemm(void *c, bool c_is_float, float beta, const real *a, bool a_tra
     int tile_m = round_up(ceil_div(m, down), 8), tile_n = round_up(ceil_div(n, across), 8);
 #pragma omp parallel for collapse(2) schedule(dynamic)
     for (int i = 0; i < m; i += tile_m)
-        for (int j = 0; j < n; j += tile_n)
+        for (int j = 0; j < n; j += tile_n) {
+            comm_poll();
             cblas_sgemm(CblasRowMajor, a_transposed ? CblasTrans : CblasNoTrans,
                         b_transposed ? CblasTrans : CblasNoTrans, MIN(tile_m, m - i),
                         MIN(tile_n, n - j), k, 1, a + (size_t)i * (a_transposed ? 1 : k),
                         a_transposed ? m : k, b + (size_t)j * (b_transposed ? k : 1),
                         b_transposed ? k : n, beta, (float *)c + (size_t)i * n + j, n);
+        }
 }

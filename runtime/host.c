@@ -1,5 +1,6 @@
 #include <ctype.h>
 #include <errno.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -58,4 +59,38 @@ double seconds_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+double system_number(const char *path, const char *key, double otherwise) {
+    FILE *file = fopen(path, "r");
+    if (!file) return otherwise;
+    char line[256];
+    double value = otherwise;
+    while (fgets(line, sizeof line, file))
+        if (!strncmp(line, key, strlen(key)) && sscanf(line + strlen(key), "%lf", &value)) break;
+    fclose(file);
+    return value;
+}
+
+// A container or a batch job may have a limit of its own, on its control group or one above it.
+static double free_in_group(char *group) {
+    double room = 1e18;
+    for (char *end = strchr(group, '\n'); end; end = strrchr(group, '/')) {
+        *end = 0;
+        double limit = system_number(text_of("/sys/fs/cgroup%s/memory.max", group).text, "", 1e18);
+        double used =
+            system_number(text_of("/sys/fs/cgroup%s/memory.stat", group).text, "anon ", 0);
+        room = fmin(room, limit - used);
+    }
+    return room;
+}
+
+size_t host_free_bytes(void) {
+    double room = 1024 * system_number("/proc/meminfo", "MemAvailable:", 1e12);
+    char line[400];
+    FILE *groups = fopen("/proc/self/cgroup", "r");
+    while (groups && fgets(line, sizeof line, groups))
+        if (!strncmp(line, "0::", 3)) room = fmin(room, free_in_group(line + 3));
+    if (groups) fclose(groups);
+    return fmax(room, 0);
 }

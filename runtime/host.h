@@ -25,3 +25,7 @@ const char *keep_problem(const char *text);
 const char *os_problem(bool failed); // errno's, if a system call failed
 
 double seconds_now(void);
+
+size_t host_free_bytes(void);
+// The number after `key` at the start of a line of a file, or `otherwise`.
+double system_number(const char *path, const char *key, double otherwise);

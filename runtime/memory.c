@@ -2,17 +2,17 @@
 
 #include <assert.h>
 
-#include "runtime/device.h"
-
 // Each buffer is its own allocation, so that sanitizers see an overrun from one into the next.
 void *memory_take(Memory *memory, double bytes) {
     memory->bytes += bytes;
     if (!memory->allocate || bytes == 0) return NULL;
     assert(memory->count < COUNT(memory->buffers));
-    return memory->buffers[memory->count++] = device_alloc((size_t)bytes);
+    return memory->buffers[memory->count++] =
+               (memory->pinned ? device_alloc_host : device_alloc)((size_t)bytes);
 }
 
 void memory_release(Memory *memory) {
-    while (memory->count) device_free(memory->buffers[--memory->count]);
+    while (memory->count)
+        (memory->pinned ? device_free_host : device_free)(memory->buffers[--memory->count]);
     memory->bytes = 0;
 }

@@ -1,10 +1,11 @@
 // Device memory is reserved once, by functions that run twice: first to count, then to allocate.
 // So the count is exact, a run that cannot fit never allocates, and neither does a step.
 #pragma once
-#include "runtime/common.h"
+#include "runtime/device.h"
 
 typedef struct {
     bool allocate; // false: only count, and hand out NULL
+    bool pinned;   // on the host, and not on the device
     double bytes;  // a double, since a count may pass 2^64
     int count;
     void *buffers[64];
@@ -16,3 +17,5 @@ void memory_release(Memory *memory);
 // Gives `pointer` room for rows x width of its elements.
 #define TAKE(memory, pointer, rows, width)                                                         \
     ((pointer) = memory_take(memory, (double)(rows) * (width) * sizeof *(pointer)))
+#define TAKE_REALS(memory, pointer, rows, width)                                                   \
+    ((pointer) = memory_take(memory, (double)(rows) * (width)*backend.real_bytes))

@@ -228,3 +228,14 @@ void *ranks_gather(const void *mine, size_t bytes) {
         memcpy(all, mine, bytes);
     return all;
 }
+
+void ranks_sum(int64_t *numbers, int count) {
+    ranks_any(false); // a wait that is watched
+    if (started) MPI_Allreduce(MPI_IN_PLACE, numbers, count, MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD);
+}
+
+void ranks_hand_in(void *data, int bytes, int rank) {
+    if (rank != 0 && world.rank == rank) MPI_Send(data, bytes, MPI_BYTE, 0, 1, MPI_COMM_WORLD);
+    if (rank != 0 && world.rank == 0)
+        MPI_Recv(data, bytes, MPI_BYTE, rank, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}

@@ -18,8 +18,12 @@ NORETURN void ranks_exit(int status); // on all ranks together; lost output turn
 void ranks_agree(void); // a barrier
 bool ranks_any(bool mine);
 void ranks_broadcast(void *data, size_t bytes); // from rank 0
+void ranks_sum(int64_t *numbers, int count);
 // Returns [world.size][bytes] on every rank, for the caller to free.
 void *ranks_gather(const void *mine, size_t bytes);
+
+// From that rank to rank 0. Other ranks pass it by.
+void ranks_hand_in(void *data, int bytes, int rank);
 
 // Two ways to end with one "error:" line, however many ranks see the problem. ranks_stop waits for
 // the other ranks to reach their next collective above, so no transfer may lie between.

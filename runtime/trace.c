@@ -12,7 +12,7 @@ typedef struct {
     Stamp stamp;
 } Mark;
 
-static bool tracing;
+static bool tracing, copies;
 static Stamp origin;
 static Mark *marks;
 static size_t mark_count;
@@ -35,6 +35,11 @@ static void mark(Lane lane, const char *name, size_t bytes) {
 
 void trace_transfer(const char *name, size_t bytes_sent) { mark(LANE_TRANSFER, name, bytes_sent); }
 
+void trace_copy(const char *name, size_t bytes) {
+    mark(LANE_COPY, name, bytes);
+    copies = true;
+}
+
 const char *trace_compute(const char *name) {
     static const char *current;
     const char *ended = current;
@@ -50,17 +55,18 @@ static void print_events(FILE *file) {
     static const char *const label =
         "%s\n{\"ph\":\"M\",\"name\":\"%s_name\",\"pid\":%d,\"tid\":%d,\"args\":{\"name\":\"%s\"}}";
     // Ids count from 1 and never repeat, as those of a real system, which viewers expect.
-    int pid = 2 * world.rank + 1;
+    int pid = 2 * world.rank + 1, tids[] = {pid, pid + 1, 2 * world.size + world.rank + 1};
     fprintf(file, label, world.rank ? "," : "{\"traceEvents\":[", "process", pid, pid,
             text_of("rank %d", world.rank).text);
-    fprintf(file, label, ",", "thread", pid, pid + LANE_COMPUTE, "compute");
-    fprintf(file, label, ",", "thread", pid, pid + LANE_TRANSFER, "transfer");
+    fprintf(file, label, ",", "thread", pid, tids[LANE_COMPUTE], "compute");
+    fprintf(file, label, ",", "thread", pid, tids[LANE_TRANSFER], "transfer");
+    if (copies) fprintf(file, label, ",", "thread", pid, tids[LANE_COPY], "copy");
     for (const Mark *m = marks, *last = marks + mark_count - 1; m < last; m++) {
         if (!m->name) continue;
         const Mark *next = m + 1;
         while (next < last && next->lane != m->lane) next++;
         fprintf(file, ",\n{\"ph\":\"X\",\"name\":\"%s\",\"pid\":%d,\"tid\":%d,", m->name, pid,
-                pid + (int)m->lane);
+                tids[m->lane]);
         if (m->bytes) fprintf(file, "\"args\":{\"bytes\":%zu},", m->bytes);
         fprintf(file, "\"ts\":%lld,\"dur\":%lld}", microseconds(m),
                 microseconds(next) - microseconds(m));

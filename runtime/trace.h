@@ -1,4 +1,5 @@
-// A timeline in Chrome's trace format, with a compute and a transfer lane for each rank.
+// A timeline in Chrome's trace format, with a compute and a transfer lane for each rank,
+// and one for copies to and from the host if there are any.
 #pragma once
 #include "runtime/device.h"
 
@@ -10,3 +11,4 @@ const char *trace_write(const char *path); // collective; returns NULL or a prob
 // trace_compute returns the name that it ends, for a wait to go on with.
 const char *trace_compute(const char *name);
 void trace_transfer(const char *name, size_t bytes_sent);
+void trace_copy(const char *name, size_t bytes);

@@ -260,7 +260,7 @@ static Results run_attention(SplitRequest request, Heads h, Inputs in, int ranks
     Split split = split_make(&request, h.kv_heads, ranks, world.rank % ranks);
     Memory memory = {.allocate = true};
     Attention a = {0};
-    attention_reserve(&a, &split, h, &memory);
+    attention_reserve(&a, &split, h, true, &memory);
     size_t rows = split.rows;
     real *got[RESULTS];
     for (int r = 0; r < RESULTS; r++)

@@ -23,8 +23,9 @@ typedef struct {
     Config config;
     SplitRequest request;
     int batch;
-    bool recompute, validate;
-    int loss_rows;   // or 0 for as planned
+    Keep keep;
+    bool validate;
+    int loss_rows;   // and a third of a tile's; or 0 for as usual
     Params params;   // offsets only
     double *weights; // [params.count]
     int *windows;    // [batch][seq_len + 1]
@@ -72,8 +73,8 @@ static void step_begin(Step *s, const char *title) {
     if (!s->batch) s->batch = s->request.dp;
     case_begin("%s: %s --batch %d%s, %s %s", title,
                request_flags(&s->request, (Heads){c->heads, c->kv_heads, c->head_dim}), s->batch,
-               s->recompute ? " --recompute" : "", c->tied ? "tied" : "untied",
-               FAMILIES[c->family].type);
+               (const char *[]){"", " --recompute", " --offload"}[s->keep],
+               c->tied ? "tied" : "untied", FAMILIES[c->family].type);
     s->params = params_describe(c);
     s->weights = random_weights(&s->params);
     int length = s->request.seq_len;
@@ -112,9 +113,9 @@ static void check_pairs(const Model *m, const int *windows) {
 
 static double validation_loss(Model *m, const Step *s) {
     int length = s->request.seq_len;
-    gradients_clear(&m->grads, s->batch);
+    gradients_clear_loss(&m->grads, s->batch);
     for (int b = m->split.dp.index; b < s->batch; b += m->split.dp.size) {
-        model_forward(m, s->windows + b * (length + 1));
+        model_forward(m, s->windows + b * (length + 1), false);
         model_loss(m, 1.0 / s->batch / length, false);
     }
     return gradients_reduce_loss(&m->grads).loss;
@@ -126,22 +127,25 @@ static Outcome run_step(const Step *s, bool alone) {
     SplitRequest request = alone ? plain_request(length) : s->request;
     request.doc_token = s->request.doc_token;
     request.reach = s->request.reach;
-    Model m = {.config = s->config,
-               .split = split_make(&request, s->config.kv_heads, alone ? 1 : world.size,
-                                   alone ? 0 : world.rank),
-               .params = params_describe(&s->config),
-               .recompute = s->recompute && !alone};
-    Memory memory = {.allocate = true};
-    model_reserve(&m, &memory);
-    if (s->loss_rows && !alone) m.loss_rows = MIN(m.loss_rows, s->loss_rows);
-    set_floats(m.params.master, s->weights, m.params.count);
+    Split split =
+        split_make(&request, s->config.kv_heads, alone ? 1 : world.size, alone ? 0 : world.rank);
+    Model m = model_describe(&s->config, split, alone ? KEEP_ALL : s->keep);
+    Memory memory = {.allocate = true}, pinned = memory;
+    model_reserve_state(&m, &memory, &pinned);
+    model_reserve_work(&m, &memory);
+    if (s->loss_rows && !alone) {
+        m.loss_rows = MIN(m.loss_rows, s->loss_rows);
+        m.tile_rows = MIN(m.tile_rows, 3 * s->loss_rows);
+    }
+    set_floats(m.params.state[MASTER], s->weights, m.params.count);
     params_refresh(&m.params);
 
     Outcome o = {.losses = case_alloc((size_t)s->batch * length, sizeof(double))};
     gradients_clear(&m.grads, s->batch);
     for (int first = 0; first < s->batch; first += request.dp) {
         const int *windows = s->windows + first * (length + 1);
-        model_forward(&m, windows + m.split.dp.index * (length + 1));
+        m.grads.last = !alone && first + request.dp >= s->batch;
+        model_forward(&m, windows + m.split.dp.index * (length + 1), true);
         model_loss(&m, 1.0 / s->batch / length, true);
         model_backward(&m);
         check_pairs(&m, windows);
@@ -154,7 +158,7 @@ static Outcome run_step(const Step *s, bool alone) {
     if (s->validate && !alone)
         check_near("the loss without gradients", validation_loss(&m, s), o.totals.loss,
                    m.split.bitwise ? 0 : 4 * FLOAT_ROUNDING * o.totals.loss);
-    memory_release(&memory);
+    memory_release(&memory), memory_release(&pinned);
     params_free(&m.params);
     return o;
 }
@@ -274,7 +278,7 @@ static void test_differences(void) {
     s.request.doc_token = DOC_TOKEN;
     s.request.bitwise = 2 * world.size;
     s.batch = 2;
-    s.recompute = true;
+    s.keep = KEEP_LITTLE;
     differences_case(s);
 }
 
@@ -329,7 +333,7 @@ static void test_random(void) {
         s.config.tied = random_int(0, 1);
         s.config.family = random_int(0, FAMILY_COUNT - 1);
         s.batch = s.request.dp * random_int(1, 2);
-        s.recompute = random_int(0, 1);
+        s.keep = random_int(KEEP_ALL, KEEP_ON_HOST);
         s.validate = true;
         s.loss_rows = 8 * random_int(0, 2);
         split_case(s);
@@ -399,12 +403,12 @@ static void far_rotation_case(Rope rope, int position) {
                rope.scaling);
     SplitRequest request = plain_request(1 << 20);
     request.layout = LAYOUT_STRIPED;
-    Model m = {.config = small_config((Heads){1, 1, 64}),
-               .split = split_make(&request, 1, RANKS, position % RANKS)};
-    m.config.rope = rope;
-    m.params = params_describe(&m.config);
+    Config config = small_config((Heads){1, 1, 64});
+    config.rope = rope;
+    Model m =
+        model_describe(&config, split_make(&request, 1, RANKS, position % RANKS), KEEP_NOTHING);
     Memory memory = {.allocate = true};
-    model_reserve(&m, &memory);
+    model_reserve_work(&m, &memory);
     check_near("the position", split_position(&m.split, position / RANKS), position, 0);
     const double *table = download_floats(m.rotation, (size_t)m.split.rows * 64);
     for (int row = 0; row < m.split.rows; row++)
@@ -448,12 +452,10 @@ static void optimizer_case(Schedule schedule) {
     config.tied = false;
     Params p = params_describe(&config);
     Memory memory = {.allocate = true};
-    Optimizer optimizer = {0};
-    params_reserve(&p, &memory);
-    optimizer_reserve(&optimizer, &p, &memory);
+    params_reserve(&p, true, &memory);
     double *w = random_weights(&p), *keeps_size = case_alloc(p.count, sizeof *keeps_size);
     double *m = case_alloc(p.count, sizeof *m), *v = case_alloc(p.count, sizeof *v);
-    set_floats(p.master, w, p.count);
+    set_floats(p.state[MASTER], w, p.count);
     for (const Tensor *t = p.tensors; t < p.tensors + p.tensor_count; t++)
         for (size_t i = 0; i < size_of(t); i++)
             keeps_size[t->offset + i] = !!strstr(t->name, "norm");
@@ -463,7 +465,7 @@ static void optimizer_case(Schedule schedule) {
         double to_norm = norm / distance(g, NULL, p.count);
         for (size_t i = 0; i < p.count; i++) g[i] = (float)(g[i] * to_norm);
         check_near("the rate", schedule_lr(&schedule, step), lr, 1e-14 * lr);
-        optimizer_step(&optimizer, &p, upload_floats(g, p.count), norm, &schedule, step);
+        optimizer_step(&p, upload_floats(g, p.count), norm, &schedule, step);
         double clip = schedule.grad_clip ? fmin(1, schedule.grad_clip / (norm + 1e-6)) : 1;
         for (size_t i = 0; i < p.count; i++) {
             m[i] = 0.9 * m[i] + 0.1 * clip * g[i];
@@ -472,7 +474,7 @@ static void optimizer_case(Schedule schedule) {
             w[i] -= lr * m[i] / (1 - pow(0.9, step)) / (sqrt(v[i] / (1 - pow(0.95, step))) + 1e-8);
         }
     }
-    const double *master = download_floats(p.master, p.count);
+    const double *master = download_floats(p.state[MASTER], p.count);
     const double *working = download_reals(p.working, p.count);
     for (size_t i = 0; i < p.count; i++) {
         check_near("a weight", master[i], w[i], // a few roundings at each step

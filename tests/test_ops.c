@@ -458,7 +458,7 @@ static void test_glue(void) {
 
 // ---- Flat arrays ----
 
-static const size_t COUNTS[] = {1, 7, 1000, 8 * L2_PARTIALS + 5, 600011};
+static const size_t COUNTS[] = {1, 7, 1000, 8 * 1024 + 5, 600011};
 static int count_cases(void) { return COUNT(COUNTS) - test_small; }
 
 static void test_fill(void) {
@@ -484,15 +484,17 @@ static void test_fill(void) {
 
 // Both sum in double, so only the last step rounds. The squares of 1e25 and 1e-25 are not floats.
 static void reduce_case(size_t count, double deviation) {
-    case_begin("sum_into and l2_norm: %zu elements near %g", count, deviation);
+    case_begin("sum_into and the norm: %zu elements near %g", count, deviation);
     double *x = random_floats(count, deviation), before = (float)(3 * deviation), scale = 1 / 3.0;
     Sum sum = {0};
     for (size_t i = 0; i < count; i++) sum_add(&sum, x[i]);
     float *device_x = upload_floats(x, count);
     float *total = upload_floats(&before, 1), *norm = blank_floats(1);
-    double *partials = device_poison(L2_PARTIALS * sizeof *partials);
+    int block = 2052, blocks = ceil_div(count, block);
+    double *squares = device_poison(blocks * sizeof *squares);
     sum_into(total, device_x, count, scale);
-    l2_norm(norm, partials, device_x, count);
+    block_squares(squares, device_x, count, block);
+    root_of_sum(norm, squares, blocks);
     check_near("total", *download_floats(total, 1), before + scale * sum.value,
                2 * FLOAT_ROUNDING * (before + scale * fabs(sum.value)));
     check_near("norm", *download_floats(norm, 1), sqrt(sum.squares),
@@ -501,7 +503,8 @@ static void reduce_case(size_t count, double deviation) {
     float bad = NAN;
     device_upload(device_x + count - 1, &bad, sizeof bad);
     sum_into(total, device_x, count, scale);
-    l2_norm(norm, partials, device_x, count);
+    block_squares(squares, device_x, count, block);
+    root_of_sum(norm, squares, blocks);
     check_that(isnan(*download_floats(total, 1)), "a NaN is lost in the total");
     check_that(isnan(*download_floats(norm, 1)), "a NaN is lost in the norm");
     case_end();

@@ -198,11 +198,9 @@ const char *flash_use_hopper(const Device *device, int head_dim) {
 }
 
 bool flash_has_head_dim(int head_dim) {
-    return head_dim == 64 || head_dim == 128 || (head_dim == 32 && !hopper);
+    return gpu_has_head_dim(head_dim) && !(hopper && head_dim == 32);
 }
-
-// The counters of Hopper's backward pass.
-size_t flash_workspace_bytes(Heads h) { return sizeof(int) * (1 + h.heads * (STRETCH / 64)); }
+size_t flash_workspace_bytes(Heads h) { return gpu_workspace_bytes(h); }
 
 void flash_forward(float *out, float *lse, Block block) {
     int d = block.h.head_dim;

@@ -22,7 +22,7 @@ static void set_up(Attention *a, Split *split, int degree, LayoutKind layout, Me
     SplitRequest request = {TOKENS,  ATTENTION_HYBRID,         layout,
                             .dp = 1, .ulysses_degree = degree, .doc_token = NO_DOCUMENTS};
     *split = split_make(&request, HEADS, RANKS, world.rank);
-    attention_reserve(a, split, (Heads){HEADS, HEADS, 2}, memory);
+    attention_reserve(a, split, (Heads){HEADS, HEADS, 2}, true, memory);
 }
 
 // steps[query][key] is 1 + the step at which this rank computes that pair, or 0.

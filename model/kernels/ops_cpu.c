@@ -21,6 +21,11 @@ void embed_backward(float *dtable, const real *dx, const int *tokens, int rows, 
     }
 }
 
+void add_residual(real *x, const real *skip, size_t count) {
+#pragma omp parallel for
+    for (size_t i = 0; i < count; i++) x[i] += skip[i];
+}
+
 static float inverse_rms(const float *x, int dim, float eps) {
     Vec squares = {0};
     for (int i = 0; i < dim; i += LANES) {

@@ -40,7 +40,16 @@ void embed_backward(float *dtable, const real *dx, const int *tokens, int rows, 
            dim);
 }
 
-// ---- RMSNorm: a warp for each row ----
+// ---- The residual stream, and RMSNorm with a warp for each row ----
+
+static __global__ void residual_kernel(size_t eights, bf16 *x, const bf16 *skip) {
+    size_t at = 8 * thread_index();
+    if (at < 8 * eights) store(x + at, load(x + at) + load(skip + at));
+}
+
+void add_residual(real *x, const real *skip, size_t count) {
+    launch_each(residual_kernel, count / 8, x, skip);
+}
 
 static __global__ void norm_kernel(size_t threads, bf16 *y, bf16 *x, const bf16 *skip,
                                    const float *weight, int dim, float eps) {

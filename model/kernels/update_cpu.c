@@ -12,21 +12,30 @@ void sum_into(float *total, const float *x, size_t count, double scale) {
     *total += scale * sum;
 }
 
-void l2_norm(float *norm, double *partials, const float *x, size_t count) {
-    size_t run = round_up(ceil_div(count, L2_PARTIALS), LANES);
-#pragma omp parallel for
-    for (size_t p = 0; p < L2_PARTIALS; p++) {
-        double squares[LANES] = {0};
-        for (size_t i = p * run; i < MIN(count, (p + 1) * run); i += LANES) {
-            Vec v = load(x + i, MIN(count - i, LANES), 0);
-            for (int j = 0; j < LANES; j++) squares[j] += (double)v[j] * v[j];
+void block_squares(double *squares, const float *x, size_t count, int block) {
+#pragma omp parallel for if (count > FEW)
+    for (size_t first = 0; first < count; first += block) {
+        double sums[LANES] = {0}, *total = squares + first / block;
+        for (size_t i = first, end = MIN(count, first + block); i < end; i += LANES) {
+            Vec v = load(x + i, MIN(end - i, LANES), 0);
+            for (int j = 0; j < LANES; j++) sums[j] += (double)v[j] * v[j];
         }
-        partials[p] = 0;
-        for (int j = 0; j < LANES; j++) partials[p] += squares[j];
+        *total = 0;
+        for (int j = 0; j < LANES; j++) *total += sums[j];
     }
+}
+
+void root_of_sum(float *root, const double *x, size_t count) {
     double sum = 0;
-    for (int p = 0; p < L2_PARTIALS; p++) sum += partials[p];
-    *norm = sqrt(sum);
+    for (size_t i = 0; i < count; i++) sum += x[i];
+    *root = sqrt(sum);
+}
+
+void add_sums(void *to, const void *from, size_t count, SumType type) {
+    for (size_t i = 0; type == SUM_FLOAT && i < count; i++)
+        ((float *)to)[i] += ((const float *)from)[i];
+    for (size_t i = 0; type == SUM_INT64 && i < count; i++)
+        ((int64_t *)to)[i] += ((const int64_t *)from)[i];
 }
 
 void fixed_add(int64_t *sums, int64_t *out_of_range, float *terms, size_t count, float limit) {

@@ -31,12 +31,12 @@ static __device__ void store_four(T *array, size_t at, size_t count, Four<T> fou
 
 constexpr int REDUCE_BYTES = sizeof(double) * (BLOCK / WARP);
 
-// The sum of term(i) over this block's share of i < count.
+// The sum of term(i) over i < count, by one block.
 template <typename Term>
 static __device__ double block_sum(size_t count, Term term) {
     double sum = 0;
 #pragma unroll 8
-    for (size_t i = thread_index(); i < count; i += (size_t)gridDim.x * BLOCK) sum += term(i);
+    for (size_t i = threadIdx.x; i < count; i += BLOCK) sum += term(i);
     return block_reduce(sum, Sum(), shared_memory<double>());
 }
 
@@ -49,24 +49,43 @@ void sum_into(float *total, const float *x, size_t count, double scale) {
     launch(sum_into_kernel, 1, BLOCK, REDUCE_BYTES, total, x, count, scale);
 }
 
-static __global__ void squares_kernel(double *partials, const float *x, size_t count) {
-    double sum = block_sum((count + 3) / 4, [=](size_t i) {
-        double squares = 0;
-        for (double term : load_four(x, 4 * i, count).x) squares += term * term;
-        return squares;
+static __global__ void squares_kernel(double *squares, const float *x, size_t count, int block) {
+    double sum = block_sum(block / 4, [=](size_t i) {
+        double four = 0;
+        for (double term : load_four(x, (size_t)blockIdx.x * block + 4 * i, count).x)
+            four += term * term;
+        return four;
     });
-    if (threadIdx.x == 0) partials[blockIdx.x] = sum;
+    if (threadIdx.x == 0) squares[blockIdx.x] = sum;
 }
 
-static __global__ void root_kernel(float *norm, const double *partials, int count) {
-    double sum = block_sum(count, [=](size_t i) { return partials[i]; });
-    if (threadIdx.x == 0) *norm = sqrt(sum);
+void block_squares(double *squares, const float *x, size_t count, int block) {
+    launch(squares_kernel, ceil_div(count, block), BLOCK, REDUCE_BYTES, squares, x, count, block);
 }
 
-void l2_norm(float *norm, double *partials, const float *x, size_t count) {
-    int blocks = MIN(ceil_div(count, 32 * BLOCK), (int)L2_PARTIALS);
-    launch(squares_kernel, blocks, BLOCK, REDUCE_BYTES, partials, x, count);
-    launch(root_kernel, 1, BLOCK, REDUCE_BYTES, norm, partials, blocks);
+static __global__ void root_kernel(float *root, const double *x, size_t count) {
+    double sum = block_sum(count, [=](size_t i) { return x[i]; });
+    if (threadIdx.x == 0) *root = sqrt(sum);
+}
+
+void root_of_sum(float *root, const double *x, size_t count) {
+    launch(root_kernel, 1, BLOCK, REDUCE_BYTES, root, x, count);
+}
+
+template <typename T>
+static __global__ void add_kernel(T *to, const T *from, size_t count) {
+    size_t at = 4 * thread_index();
+    Four<T> sum = load_four(to, at, count), term = load_four(from, at, count);
+    for (int j = 0; j < 4; j++) sum.x[j] += term.x[j];
+    store_four(to, at, count, sum);
+}
+
+void add_sums(void *to, const void *from, size_t count, SumType type) {
+    size_t blocks = ceil_div(count, 4 * BLOCK);
+    if (type == SUM_FLOAT)
+        launch(add_kernel<float>, blocks, BLOCK, 0, (float *)to, (const float *)from, count);
+    if (type == SUM_INT64)
+        launch(add_kernel<int64_t>, blocks, BLOCK, 0, (int64_t *)to, (const int64_t *)from, count);
 }
 
 static __global__ void fixed_add_kernel(int64_t *sums, int64_t *out_of_range, float *terms,

@@ -1,4 +1,4 @@
-// NCCL over MPI. A group, or an all-reduce, is one piece of work on its stream, and ends only when
+// NCCL over MPI. A group, or a collective, is one piece of work on its stream, and ends only when
 // the peers have taken all that it sends. Each message carries the call that sent it, and messages
 // between two ranks match in order, so the receiver sees any difference in order, count or type.
 #define OMPI_SKIP_MPICXX
@@ -26,18 +26,20 @@ struct ncclComm {
     int rank, size;
 };
 
+enum Kind { MESSAGE, ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER };
+
 struct Call {
     size_t count;
     ncclDataType_t type;
-    int is_all_reduce;
+    Kind kind;
 
     size_t bytes() const { return count * (type == ncclChar ? 1 : type == ncclFloat ? 4 : 8); }
     std::string text() const {
+        const char *kinds[] = {"a message", "an all-gather", "an all-reduce", "a reduce-scatter"};
         const char *name = type == ncclChar    ? " ncclChar"
                            : type == ncclFloat ? " ncclFloat"
                                                : " ncclInt64";
-        return (is_all_reduce ? "an all-reduce of " : "a message of ") + std::to_string(count) +
-               name;
+        return std::string(kinds[kind]) + " of " + std::to_string(count) + name;
     }
 };
 
@@ -111,7 +113,7 @@ static void sum_terms(const std::vector<Message> &terms) {
 }
 
 static void deliver(const std::vector<Message> &receives) {
-    if (receives.empty() || !receives[0].call.is_all_reduce)
+    if (receives.empty() || receives[0].call.kind < ALL_REDUCE)
         for (const Message &m : receives) std::copy_n(m.data(), m.call.bytes(), (char *)m.buffer);
     else if (receives[0].call.type == ncclFloat)
         sum_terms<float>(receives);
@@ -167,7 +169,8 @@ static Message message(Call call, const void *buffer, int peer, ncclComm_t comm,
     the_stream = stream;
     if (peer < 0 || peer >= comm->size) fault("NCCL has no rank %d among %d", peer, comm->size);
     if (call.bytes() > INT32_MAX - sizeof call) fault("messages of 2 GiB are not emulated");
-    check_device_range(buffer, call.bytes(), Call{1, call.type, 0}.bytes(), "a buffer of NCCL");
+    check_device_range(buffer, call.bytes(), Call{1, call.type, MESSAGE}.bytes(),
+                       "a buffer of NCCL");
     return {call, peer, (void *)buffer};
 }
 
@@ -197,29 +200,55 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclSend(const void *data, size_t count, ncclDataType_t type, int to, ncclComm_t comm,
                       cudaStream_t stream) {
     NCCL_CALL;
-    open_group(comm).sends.push_back(message({count, type, false}, data, to, comm, stream));
+    open_group(comm).sends.push_back(message({count, type, MESSAGE}, data, to, comm, stream));
     return ncclSuccess;
 }
 
 ncclResult_t ncclRecv(void *data, size_t count, ncclDataType_t type, int from, ncclComm_t comm,
                       cudaStream_t stream) {
     NCCL_CALL;
-    open_group(comm).receives.push_back(message({count, type, false}, data, from, comm, stream));
+    open_group(comm).receives.push_back(message({count, type, MESSAGE}, data, from, comm, stream));
+    return ncclSuccess;
+}
+
+// Each rank sends to every rank, and so receives from every rank.
+static ncclResult_t collective(Call call, const void *from, void *to, ncclComm_t comm,
+                               cudaStream_t stream) {
+    if (group_depth || (call.kind != ALL_GATHER && call.type == ncclChar))
+        fault("this kind of collective is not emulated");
+    size_t from_step = call.kind == REDUCE_SCATTER ? call.bytes() : 0,
+           to_step = call.kind == ALL_GATHER ? call.bytes() : 0;
+    bool in_place =
+        (const char *)from + comm->rank * from_step == (char *)to + comm->rank * to_step;
+    if (!in_place && overlap(from, max(call.bytes(), comm->size * from_step), to,
+                             max(call.bytes(), comm->size * to_step)))
+        fault("a collective's buffers overlap, but not as one in place");
+    Transfer t;
+    t.comm = comm;
+    for (int peer = 0; peer < comm->size; peer++) {
+        t.sends.push_back(message(call, (const char *)from + peer * from_step, peer, comm, stream));
+        t.receives.push_back(message(call, (char *)to + peer * to_step, peer, comm, stream));
+    }
+    submit(std::move(t));
     return ncclSuccess;
 }
 
 ncclResult_t ncclAllReduce(const void *terms, void *sums, size_t count, ncclDataType_t type,
                            ncclRedOp_t, ncclComm_t comm, cudaStream_t stream) {
     NCCL_CALL;
-    if (group_depth || type == ncclChar) fault("this kind of all-reduce is not emulated");
-    Transfer t;
-    t.comm = comm;
-    for (int peer = 0; peer < comm->size; peer++) {
-        t.sends.push_back(message({count, type, true}, terms, peer, comm, stream));
-        t.receives.push_back(message({count, type, true}, sums, peer, comm, stream));
-    }
-    submit(std::move(t));
-    return ncclSuccess;
+    return collective({count, type, ALL_REDUCE}, terms, sums, comm, stream);
+}
+
+ncclResult_t ncclAllGather(const void *part, void *whole, size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
+    NCCL_CALL;
+    return collective({count, type, ALL_GATHER}, part, whole, comm, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void *whole, void *part, size_t count, ncclDataType_t type,
+                               ncclRedOp_t, ncclComm_t comm, cudaStream_t stream) {
+    NCCL_CALL;
+    return collective({count, type, REDUCE_SCATTER}, whole, part, comm, stream);
 }
 
 // ---- Communicators ----
@@ -288,6 +317,15 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int r
         start_idle_thread();
     }
     *comm = new ncclComm{mpi, rank, size};
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int colour, int key, ncclComm_t *part, void *) {
+    NCCL_CALL;
+    *part = new ncclComm;
+    MPI_Comm_split(comm->mpi, colour, key, &(*part)->mpi);
+    MPI_Comm_rank((*part)->mpi, &(*part)->rank);
+    MPI_Comm_size((*part)->mpi, &(*part)->size);
     return ncclSuccess;
 }
 

@@ -233,7 +233,7 @@ void test_main(int argc, char **argv, const TestGroup *groups, int count) {
     Device device = device_open(threads);
     const char *error = hopper ? flash_use_hopper(&device, 64) : NULL;
     if (error) refuse("the Hopper kernels: %s", error);
-    comm_open(600);
+    comm_open(600, 1);
 
     for (int g = 0; g < count; g++) {
         if (named ? !(named >> g & 1) : groups[g].on_request || left_out >> g & 1) continue;

@@ -63,7 +63,7 @@ template <int D>
 static void backward(Gradients g, Block b) {
     constexpr Tuning T = TUNINGS[TUNING][D == 128];
     using Shared = Backward<D, T.queries, T.query_stages, T.dq_stages>;
-    static_assert(sizeof(Shared) <= MOST_SHARED_BYTES);
+    static_assert(sizeof(Shared) <= MOST_SHARED_BYTES && STRETCH / T.queries <= 256); // counters
     auto by_query = [&](auto *array) {
         return map_of(array, b.rows, b.h.heads, D, Shared::QUERIES);
     };
