@@ -176,7 +176,7 @@ class Bench:
             for tokens in [16 * K] if self.args.quick else [16 * K, 64 * K]:
                 shape = self.shape(tokens, head_dim)
                 request = ["attention", *shape.values(), 1, "hopper"]
-                sides = {
+                sides: dict[str, AbstractContextManager[Side]] = {
                     tuning: worker([self.build / program, *request], Unavailable)
                     for tuning, program in zip(tunings, programs, strict=True)
                 }
@@ -239,6 +239,7 @@ class Bench:
             ring=lambda: self.train(tokens, 2),
             ulysses=lambda: self.train(tokens, 2, flags="--attention ulysses"),
             bitwise=lambda: self.train(tokens, 2, flags="--bitwise 8"),
+            fsdp=lambda: self.train(tokens, 2, flags="--fsdp all"),
             one=lambda: self.train(tokens, 1, 1, "--kv-heads 1 --layers 1"),
             two=lambda: self.train(tokens, 1, 2, "--kv-heads 1 --layers 1"),
         )
@@ -248,9 +249,8 @@ class Bench:
             self.compare_steps(measure, found[method], found["apart"])
             waiting = statistics.median(found[method]["waiting"])
             row("  of which waiting for transfers", f"{waiting:.1%}")
-        self.compare_steps(
-            f"--bitwise 8 against usual, 2 ranks, {at}", found["bitwise"], found["ring"]
-        )
+        for side, flag in (("bitwise", "--bitwise 8"), ("fsdp", "--fsdp all")):
+            self.compare_steps(f"{flag} against usual, 2 ranks, {at}", found[side], found["ring"])
         self.compare_steps(f"2 threads against 1, one KV head, {at}", found["two"], found["one"])
 
     def window(self) -> None:

@@ -214,6 +214,6 @@ void options_settle_model(Options *o, const Config *loaded, int data_vocab) {
     config_check(c);
     if (o->split.doc_token >= c->vocab)
         refuse("--doc-token %d is past the model's vocabulary of %d; use the id that "
-               "data/prepare.py printed",
-               o->split.doc_token, c->vocab);
+               "%s printed",
+               o->split.doc_token, c->vocab, prepare_command());
 }

@@ -33,6 +33,7 @@ static void count_pairs(int64_t *pairs, const Layout *l, const int *starts, int 
         int seat = l->snake && lap % 2 ? l->shards - 1 - shard : shard;
         int64_t first = ((int64_t)lap * l->shards + seat) * l->chunk;
         if (first >= l->seq_len) break;
+        __builtin_prefetch(starts + MIN(first + 16LL * l->shards * l->chunk, l->seq_len - 1));
         for (int i = 0; i < MIN(l->chunk, l->seq_len - first); i++, with_start++) {
             add_rows_before(rises, l, lap, seat, i + 1, 1);
             if (starts[first + i] == start) continue;
@@ -234,8 +235,8 @@ static void print_verdict(const Options *o, const Plan *p, const Card *card) {
         fits ? "fits" : "does not fit", card->name, bytes_text(p->footprint.total).text,
         bytes_text(room).text);
     if (!fits) say("To make it fit: %s.", advice_to_fit(o, o->plan, room).text);
-    say("The longest --seq-len that fits with these flags is %d.",
-        longest_that_fits(*o, o->plan, room));
+    int longest = longest_that_fits(*o, o->plan, room);
+    if (longest) say("The longest --seq-len that fits with these flags is %d.", longest);
     say("A step is %.3g FLOP. Assuming %.0f%% of the peak of %.0f TFLOP/s, it takes %.3g seconds.",
         plan_flops(o, p), 100 * ASSUMED_SHARE, card->teraflops, plan_seconds(o, p, card));
 }

@@ -104,19 +104,19 @@ const char *file_checksum(uint64_t *sum, const char *path) {
 const char *file_disguise(Bytes bytes) {
     static const char *const kinds[][2] = {
         {"version https://git-lfs", "is a Git LFS pointer; fetch the file with git lfs pull"},
-        {"\x1f\x8b\x08", "is a gzip file; unpack it, or give packed text to data/prepare.py"},
-        {"\x28\xb5\x2f\xfd", "is a zstd file; unpack it, or give packed text to data/prepare.py"},
-        {"\xfd\x37zXZ", "is an xz file; unpack it, or give packed text to data/prepare.py"},
-        {"BZh91AY", "is a bzip2 file; unpack it, or give packed text to data/prepare.py"},
+        {"\x1f\x8b\x08", "is a gzip file; unpack it, or give packed text to %s"},
+        {"\x28\xb5\x2f\xfd", "is a zstd file; unpack it, or give packed text to %s"},
+        {"\xfd\x37zXZ", "is an xz file; unpack it, or give packed text to %s"},
+        {"BZh91AY", "is a bzip2 file; unpack it, or give packed text to %s"},
         {"PK\x03\x04", "is a zip file, as .npz and PyTorch files are; unpack it, or save tokens "
                        "with numpy.save and a model with save_pretrained"},
-        {"PAR1\x15", "is a Parquet file; make shards of its text with data/prepare.py"},
-        {"ARROW1", "is an Arrow file; export its text as JSON Lines for data/prepare.py"},
+        {"PAR1\x15", "is a Parquet file; make shards of its text with %s"},
+        {"ARROW1", "is an Arrow file; export its text as JSON Lines for %s"},
         {"%PDF-", "is a PDF file; extract its text first"},
         {"GGUF\x03", "is a GGUF file; download the model's safetensors instead"},
     };
     for (int i = 0; i < COUNT(kinds); i++)
-        if (starts_with(bytes, kinds[i][0])) return kinds[i][1];
+        if (starts_with(bytes, kinds[i][0])) return problem(kinds[i][1], prepare_command());
     return NULL;
 }
 

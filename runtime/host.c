@@ -94,3 +94,8 @@ size_t host_free_bytes(void) {
     if (groups) fclose(groups);
     return fmax(room, 0);
 }
+
+const char *prepare_command(void) {
+    bool installed = !strcmp(program_invocation_short_name, "context-train");
+    return installed ? "context-prepare" : "data/prepare.py";
+}

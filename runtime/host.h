@@ -15,7 +15,8 @@ typedef struct {
 } Text;
 PRINTF_LIKE(1) Text text_of(const char *format, ...);
 #define text_if(condition, ...) ((condition) ? text_of(__VA_ARGS__).text : "")
-Text quoted(const char *word); // as a shell reads it back, and on one line
+Text quoted(const char *word);     // as a shell reads it back, and on one line
+const char *prepare_command(void); // data/prepare.py, as an installed or a built program knows it
 static inline const char *plural(int64_t count) { return count == 1 ? "" : "s"; }
 
 // A function that can fail, and leaves the decision to its caller, returns NULL or a problem: one

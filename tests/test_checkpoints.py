@@ -26,7 +26,7 @@ def arrays(checkpoint):
 
 
 def curve(folder):
-    return [record | {"tokens_per_s": None} for record in read_log(folder)]
+    return [record | {"tokens_per_s": None, "time": None} for record in read_log(folder)]
 
 
 def assert_same_run(folder, unbroken):
@@ -113,7 +113,7 @@ def test_the_folder(unbroken, text):
     log = read_log(unbroken)
     assert [record["step"] for record in log] == [1, 2, 3, 4, 5, 6]
     for record in log:
-        assert list(record) == ["step", "loss", "grad_norm", "lr", "tokens_per_s"]
+        assert list(record) == ["step", "loss", "grad_norm", "lr", "tokens_per_s", "tokens", "time"]
         assert float(f"{np.float32(record['loss']):.9g}") == record["loss"]
     expected = {"seq_len": 32, "data": [str(text)], "data_tokens": 20000, "backend": "cpu"}
     expected |= {"ranks": 1, "grid": {"dp": 1, "ring": 1, "ulysses": 1}, "tied": True}
@@ -401,10 +401,10 @@ def freeze_in_a_save(process, out):
         time.sleep(0.001)
 
 
-def kill_and_resume(folder, text, kills, ranks, seed):
+def kill_and_resume(folder, text, kills, ranks, seed, more=""):
     """Kills a run that saves at every step, again and again. Returns how many kills hit a save."""
     rng = random.Random(seed)
-    flags, out, in_saves = f"{TINY} --data {text} {ENDLESS}", folder / "killed", 0
+    flags, out, in_saves = f"{TINY} --data {text} {ENDLESS} {more}", folder / "killed", 0
     for kill in range(kills):
         starting = kill % 4 == 2
         past_step = None if starting else logged_steps(out)

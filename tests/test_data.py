@@ -392,7 +392,7 @@ def test_vocabulary_follows_the_data(tmp_path, name, content, vocab):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "token"), [("<u2", 300), ("<i2", -1), ("<i8", 2**32 + 5), ("<u8", 2**64 - 1)]
+    ("dtype", "token"), [("<u2", 300), ("<i2", -301), ("<i8", 2**32 + 5), ("<u8", 2**64 - 1)]
 )
 def test_an_early_token_outside_the_vocabulary_is_refused(tmp_path, dtype, token):
     put(tmp_path / "a.npy", npy([299] * 10, dtype))

@@ -119,7 +119,18 @@ def test_the_formulas_of_the_tour_match_the_plan(backend, b, ring, ulysses):
     weights = value(state) if backend == "emu" else 16 * names["P"]
     for flags, formula in (("", layer), ("--recompute", kept)):
         two, three = (plan(f"{flags} --layers {count}")["memory_bytes"][0] for count in (2, 3))
-        assert three - two == weights + value(formula)
+        assert three - two == weights + value(formula) + 8 * (names["P"] // 4096)  # and the norm's
+
+
+def test_the_plans_of_the_tour():
+    rows = re.findall(r"^\| `(--seq-len .*?)` \| (.*) \|$", page("docs/tour.md"), re.M)
+    assert len(rows) >= 3
+    for flags, stated in rows:
+        flags += " --plan 8 --gpu h100 --model 8b --attention ulysses --fsdp all --json"
+        plan = json.loads(train(flags).stdout)
+        device, host = plan["memory_bytes"][0] / 2**30, sum(plan["host_bytes"]) / 2**30
+        assert stated == f"{device:.1f} GiB | {host:,.0f} GiB | {plan['seconds_per_step']:,.0f} s"
+        assert plan["fits"]
 
 
 def test_the_slurm_script_requeues_and_then_finishes(text, tmp_path):

@@ -93,6 +93,7 @@ def test_a_failed_step_is_not_hidden_by_later_ones(tmp_path):
         ("ulysses-2", "norm=1.9", 1),
         ("ulysses-4", "loss=NaN", 1),
         ("ring-2", "exit 0", 1),
+        ("fsdp", "loss=5.52", 1),
         ("bitwise-ring", "loss=5.5000005", 1),
     ],
 )

@@ -108,6 +108,37 @@ def test_cuda_holds_18_bytes_for_each_parameter():
     assert memory / 1_235_814_400 == pytest.approx(18, abs=0.05)
 
 
+EIGHT_H100 = "--plan 8 --model 8b --gpu h100 --attention ulysses --fsdp all"
+
+
+def test_8b_on_eight_h100():
+    kept = plan(f"{EIGHT_H100} --recompute --seq-len 512k")
+    moved = plan(f"{EIGHT_H100} --offload --seq-len 2M")
+    assert kept["fits"] and max(kept["memory_bytes"]) <= 74 << 30 and sum(kept["host_bytes"]) == 0
+    assert moved["fits"] and max(moved["memory_bytes"]) <= 74 << 30
+    assert 900 << 30 < sum(moved["host_bytes"]) <= 1100 << 30
+
+
+def test_a_card_gives_one_plan_on_every_build():
+    flags = "--plan 64 --model 1b --seq-len 1M --recompute"
+    on_a_laptop = plan(f"{flags} --gpu h100")
+    assert on_a_laptop == plan(f"{flags} --gpu H100", "emu")
+    assert on_a_laptop["memory_bytes"] == plan(flags, "emu")["memory_bytes"]
+    assert "h100" in refused(f"{flags} --gpu h1000")
+
+
+def test_the_verdict():
+    flags = f"{EIGHT_H100} --recompute"
+    found = plan(f"{flags} --seq-len 1M")
+    longest = found["longest_seq_len"]
+    assert [plan(f"{flags} --seq-len {longest + n}")["fits"] for n in (0, 1)] == [True, False]
+    assert "To make it fit: --offload would need" in train(f"{flags} --seq-len 1M").stdout
+    tokens, weights = 1 << 20, 8_030_261_248 - 128_256 * 4096
+    flops = 6 * weights * tokens + 14 * 32 * 4096 * tokens * (tokens + 1) / 2
+    assert found["flops"] == pytest.approx(flops, rel=1e-9)
+    assert found["seconds_per_step"] == pytest.approx(flops / (8 * 0.4 * 989e12), rel=1e-9)
+
+
 def test_small_plans_are_drawn():
     output = train("--plan 2 --seq-len 4").stdout
     assert "   0  0\n   1  1 1\n   2  1 1 1\n   3  0 0 0 0\n" in output
@@ -133,7 +164,8 @@ def test_the_refusal_names_what_would_fit(text):
         return {"EMU_MEMORY": str(int(room) + (32 << 20))}  # cuBLAS's workspace comes first
 
     assert "--recompute would need" in refused(flags, "emu", env=device(1.2 * need))
-    assert "a CP degree of 2 " in refused(flags, "emu", env=device(need))
+    assert "--offload would need" in refused(flags, "emu", env=device(need))
+    assert "a CP degree of 2 " in refused(flags, "emu", env=device(0.9 * need))
     train(f"{flags} --recompute", "emu", env=device(1.1 * need))
 
 

@@ -27,7 +27,9 @@ def test_trace_of_a_ring(text, tmp_path, backend):
         assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(spans))
         names = [e["name"] for e in spans]
         if lane == "transfer":  # in each of two layers: K/V twice; K/V, both, and dK/dV twice
-            assert names == ["exchange"] * 12 + ["all-reduce"]
+            layer = ["exchange"] * 4 + ["all-reduce"]  # which runs beside the layer before
+            rest = ["all-reduce"] * 3  # the embedding, the vectors and the loss
+            assert names == ["exchange"] * 4 + layer * 2 + rest
         else:
             assert (names[0], names[-1], names.count("embed")) == ("embed", "optimizer", 1)
             assert {"attention", "attention backward", "wait"} <= set(names)

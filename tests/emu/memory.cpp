@@ -25,6 +25,14 @@ static std::vector<Allocation> allocations;
 static size_t bytes_in_use;
 static bool is_open;
 
+static struct Peaks {
+    bool report = setting("EMU_PEAKS", 0);
+    size_t device = 0, pinned = 0;
+    ~Peaks() {
+        if (report) printf("emu: at most %zu bytes on the device and %zu pinned\n", device, pinned);
+    }
+} peaks;
+
 static size_t capacity() { return setting("EMU_MEMORY", 16LL << 30); }
 
 char *map_guarded(size_t bytes) {
@@ -144,6 +152,8 @@ static void *allocate(size_t bytes, bool pinned) {
     allocations.push_back({pages, data, page_bytes, bytes, pinned, false});
     protect(allocations.back(), PROT_NONE);
     if (!pinned) bytes_in_use += bytes;
+    peaks.device = MAX(peaks.device, bytes_in_use);
+    peaks.pinned += pinned ? bytes : 0;
     return data;
 }
 
