@@ -58,11 +58,9 @@ def evaluation(text: Path) -> None:
     for task in (f"--steps 0 --val-data {text} --val-windows 1", f"--steps 1 --data {text}"):
         peak, console = peak_of(1, f"{flags} {task}")
         found.append((peak, 8192 / float(re.findall(r"(\d+) tokens/s", console)[0])))
-    (peak, seconds), (step_peak, step_seconds) = found
+    (peak, seconds), (step_peak, step_time) = found
     print(f"\n`{flags}`, evaluating against a step: {peak / MIB:.0f} of {step_peak / MIB:.0f} MiB,")
-    print(
-        f"{peak / step_peak:.3f}; {seconds:.0f} of {step_seconds:.0f} s, {seconds / step_seconds:.3f}"
-    )
+    print(f"{peak / step_peak:.3f}; {seconds:.0f} of {step_time:.0f} s, {seconds / step_time:.3f}")
 
 
 def growth(text: Path) -> None:
