@@ -67,7 +67,7 @@ static void send_home(const Conveyor *sums, real *dkv) {
     Group g = split->ring;
     int n = split->held_shards, last = layout->steps - 1;
     size_t size = sums->bytes / sizeof(float);
-    Exchange hops[n];
+    Exchange hops[MAX(n, 1)];
     for (int j = 0; j < n; j++) {
         int shard = split->first_shard + j, keys = ring_key_shard(layout, shard, last);
         real *done = g.size > 1 ? sums->ring->kv_slots + j * size : dkv + keys * size;

@@ -183,7 +183,7 @@ static Rope parse_scaling(const Options *o, Rope old) {
 }
 
 void options_settle_model(Options *o, const Config *loaded, int data_vocab) {
-    const Config *preset = o->preset < 0 ? loaded : &PRESETS[o->preset].config,
+    const Config *preset = loaded && o->preset < 0 ? loaded : &PRESETS[o->preset].config,
                  *base = loaded ?: preset;
     Config *c = &o->config;
     if (!loaded && !c->kv_heads && c->heads) c->kv_heads = gcd(preset->kv_heads, c->heads);

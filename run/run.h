@@ -106,7 +106,7 @@ void settings_compare(const Settings *now, const json_t *saved, const char *chec
 NORETURN void plan_print(Run *r);
 Footprint footprint_on(const Options *o, int ranks);
 int longest_that_fits(Options o, int ranks, double room); // in `room` bytes on each device
-Text advice_to_fit(const Options *o, int ranks, double room);
+Text advice_to_fit(const Options *given, int ranks, double room);
 void fit_check(const Run *r); // refuses a run that cannot fit in memory, with what would help
 
 // ---- report.c ----

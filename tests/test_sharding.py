@@ -113,9 +113,9 @@ def test_all_schedules_give_one_hash(tmp_path, text, ranks, split):
         flags = f"{DEEP} --seq-len 8 --data {text} --steps 2 {split} --out {tmp_path}/{seed}"
         train(flags, "emu", ranks, env={"EMU_SEED": str(seed)})
         assert digest(tmp_path / str(seed)) == digest(tmp_path / "0")
-    train(f"{flags} --dp 1 --fsdp 1 --out {tmp_path}/alone")
-    norms, alone = ([r["grad_norm"] for r in read_log(tmp_path / name)] for name in ("0", "alone"))
-    assert norms == pytest.approx(alone, rel=3e-2)
+    train(f"{flags} --dp 1 --fsdp 1 --out {tmp_path}/alone", "emu")
+    norm, alone = (read_log(tmp_path / name)[0]["grad_norm"] for name in ("0", "alone"))
+    assert norm == pytest.approx(alone, rel=1e-4)
 
 
 def test_offload_changes_no_bit_of_several_tiles(tmp_path, text):
