@@ -134,8 +134,9 @@ static const char *parse_npy_note(TokenFormat *format, const char *dict) {
     if (!at) return NULL;
     long vocab = strtol(at + 7, &at, 10), doc_token = strtol(at, &at, 10);
     uint64_t fingerprint = strtoull(at, &at, 16);
-    long pack = strtol(at, &at, 10);
-    if (vocab > TOKEN_VOCAB_LIMIT || doc_token < 0 || doc_token >= vocab || pack < 0 ||
+    char *end; // a field that is missing or no number stops all that follow it
+    long pack = strtol(at, &end, 10);
+    if (end == at || vocab > TOKEN_VOCAB_LIMIT || doc_token < 0 || doc_token >= vocab || pack < 0 ||
         pack > INT32_MAX)
         return "has a damaged note of its tokenizer in its .npy header; write it again";
     format->origin = (Origin){vocab, doc_token, fingerprint};

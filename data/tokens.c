@@ -56,16 +56,18 @@ static const char *read_run(Tokens *tokens, int64_t *out, int64_t start, int cou
 
 static const char *stray_token(const Tokens *tokens, int64_t position, int64_t token, int vocab) {
     const TokenFile *file = file_at(tokens, position);
-    Text advice = {""};
+    Text shown = text_of(file->format.is_signed ? "%" PRId64 : "%" PRIu64, token), advice = {""};
+    if (token < 0 && format_has_masks(&file->format)) {
+        token = ~token;
+        shown = text_of("%" PRId64 " (stored as %s)", token, shown.text);
+    }
     if (token >= 0 && token < TOKEN_VOCAB_LIMIT)
         advice = text_of(", or give a new model --vocab %d or more",
                          MAX((int)token + 1, tokens_vocab(tokens)));
-    return problem("%s %s has token %s at offset %" PRId64
-                   ", outside the vocabulary of %d; tokenize "
-                   "with the model's own tokenizer%s",
-                   tokens->flag, file->path,
-                   text_of(file->format.is_signed ? "%" PRId64 : "%" PRIu64, token).text,
-                   position - file->start, vocab, advice.text);
+    return problem(
+        "%s %s has token %s at offset %" PRId64 ", outside the vocabulary of %d; tokenize "
+        "with the model's own tokenizer%s",
+        tokens->flag, file->path, shown.text, position - file->start, vocab, advice.text);
 }
 
 const char *tokens_read(Tokens *tokens, int *out, int64_t start, int count, int vocab) {

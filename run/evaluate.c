@@ -95,6 +95,12 @@ static int next_token(Model *m, const int *window, int last, uint64_t key) {
     return token;
 }
 
+// What a terminal could take for a command: a control of ASCII, or one of UTF-8's U+0080 to U+009F.
+static bool is_control(int before, int byte) {
+    if (before == 0xc2 && byte >= 0x80 && byte < 0xa0) return true;
+    return (byte < ' ' && byte != '\n' && byte != '\t') || byte == 127;
+}
+
 // A demonstration: each byte takes a whole forward pass, over a sequence just long enough for all.
 void sample(Run *r) {
     const Options *o = &r->o;
@@ -117,9 +123,7 @@ void sample(Run *r) {
         if (i >= start)
             tokens[i] = next_token(m, tokens + first, i - 1 - first,
                                    random_bits(o->seed + 1, ~(uint64_t)i));
-        bool control =
-            (tokens[i] < ' ' && tokens[i] != '\n' && tokens[i] != '\t') || tokens[i] == 127;
-        text[i] = control ? '?' : tokens[i]; // or it could be a command to the terminal
+        text[i] = is_control(i ? tokens[i - 1] : 0, tokens[i]) ? '?' : tokens[i];
     }
     say("sample   %d bytes%s:", o->sample, o->prompt ? " after the prompt" : "");
     say_line(text + !o->prompt);
