@@ -136,7 +136,8 @@ dist:
 	@mkdir -p build
 	tar -czf build/context.c-$(VERSION).tar.gz --transform 's,^,context.c-$(VERSION)/,S' \
 	    --owner=0 --group=0 --sort=name --exclude=__pycache__ \
-	    Makefile cuda.mk README.md train.c pyproject.toml .clang-* .ci $(FOLDERS) scripts benchmarks tests docs
+	    Makefile cuda.mk README.md train.c pyproject.toml .clang-* .ci $(FOLDERS) \
+	    context_tools scripts benchmarks tests docs
 
 mutants:
 	tests/mutants

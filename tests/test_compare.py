@@ -8,6 +8,11 @@ from pathlib import Path
 
 import pytest
 from harness import BUILD, ENV, ROOT, SMALL, error_line
+from matplotlib.figure import Figure
+
+from context_tools import plots
+from context_tools.comparison import Group
+from context_tools.logs import read_run
 
 PNG = b"\x89PNG"
 
@@ -130,7 +135,7 @@ def test_damaged_files_are_named(first, tmp_path, name, tail, cause):
 
 
 def test_bad_arguments(first, tmp_path):
-    assert "two runs" in error_line(compare(first, status=2))
+    assert "RUN" in error_line(compare(status=2))
     assert "absent" in error_line(compare(first, tmp_path / "absent", status=2))
     for tolerance in ("nan", "inf", "-1", "tight"):
         assert "--tolerance" in error_line(
@@ -153,6 +158,38 @@ def test_plots(first, tmp_path):
     assert path.read_bytes().startswith(PNG)
     output = compare(first, first, "--plot", tmp_path / "absent" / "a.png", status=2, python=python)
     assert "--plot" in error_line(output)
+
+
+def write_evaluation(folder, bins):
+    write_run(folder, seq_len=800)
+    record = {"step": 0, "val_loss": 2.5, "val_loss_by_position": bins, "tokens": 0, "time": 9}
+    (folder / "log.jsonl").write_text(json.dumps(record) + "\n")
+    return folder
+
+
+def test_one_run(tmp_path):
+    validated = {"val_loss": 3.25, "val_loss_by_position": [4, 2, 3, None, None, None, 1, 1]}
+    run = write_run(tmp_path / "a", changes={3: validated})
+    output = compare(run, "--plot", tmp_path / "a.svg", status=0, python=[sys.executable])
+    assert "loss 3.0000 at step 4, val_loss 3.2500 at step 3" in output
+    assert "3.0000 3.0000 - 1.0000" in output
+    picture = (tmp_path / "a.svg").read_text()
+    for label in ("loss", "validation loss", "validation loss by position", "a, step 3"):
+        assert f"<!-- {label} -->" in picture
+    assert "difference" not in picture
+
+
+def test_evaluations(tmp_path):
+    a, b = (write_evaluation(tmp_path / name, [3, None, 2, 1]) for name in "ab")
+    assert "identical" in compare(a, b, status=0)
+    c = write_evaluation(tmp_path / "c", [3, None, 1, 2])
+    assert "step 0 (val_loss_by_position)" in compare(a, c, status=1)
+    assert "must be a list" in error_line(compare(write_evaluation(tmp_path / "d", 3), status=2))
+
+    axes = Figure().subplots()
+    plots.draw_positions(axes, Group([read_run(a), read_run(c)], []))
+    assert list(axes.lines[1].get_xdata()) == [100, 300, 500, 700]
+    assert list(axes.lines[1].get_ydata()[2:]) == [1, 2]
 
 
 def test_names_stay_text(tmp_path):

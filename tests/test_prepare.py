@@ -21,13 +21,9 @@ import pyarrow.parquet
 import pytest
 from harness import ROOT, SMALL, error_line, read_log, train
 
-SCRIPT = ROOT / "data/prepare.py"
-sys.path.insert(0, str(SCRIPT.parent))
-import corpus  # noqa: E402
-import documents  # noqa: E402
-import prepare  # noqa: E402
-import shards  # noqa: E402
+from context_tools import corpus, documents, prepare, shards
 
+SCRIPT = ROOT / "data/prepare.py"
 TEXT = "the caf\u00e9 in the ring\n\nthen \U0001f600 the rest\n"
 DOCS = [TEXT, "a second\u2028document", "the third"]
 LINES = "".join(json.dumps({"id": 1, "text": doc}, ensure_ascii=False) + "\n" for doc in DOCS)
@@ -406,8 +402,9 @@ def test_a_cancelled_run_leaves_nothing(tmp_path):
 
 
 def test_a_python_without_the_packages_hands_over_to_the_venv(tmp_path, text):
-    for folder in ("data", "scripts"):
+    for folder in ("data", "scripts", "context_tools"):
         shutil.copytree(SCRIPT.parent.parent / folder, tmp_path / folder, symlinks=True)
+    (tmp_path / "train.c").touch()
     (tmp_path / "python3").symlink_to(shutil.which("false"))
     env = os.environ | {"PYTHONPATH": "", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     argv = [sys.executable, "-S", tmp_path / "data/prepare.py", text, "--out", tmp_path / "out"]
@@ -426,7 +423,7 @@ def test_a_python_without_the_packages_hands_over_to_the_venv(tmp_path, text):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_printed_command_trains(run, text, ranks):
     write_tokenizer("t.json")
-    flags = run(f"{text} --tokenizer t.json").splitlines()[-1].partition("./train ")[2]
+    flags = run(f"{text} --tokenizer t.json").splitlines()[-1].partition("/train ")[2]
     train(f"{flags} {SMALL} --seq-len 32 --steps 2 --out run", ranks=ranks)
     assert json.loads(Path("run/latest/config.json").read_text())["vocab_size"] == 200
     assert read_log("run")[-1]["val_loss"] < read_log("run")[0]["loss"]

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from corpus import InputError, Piece
-from tokenizer_files import TokenizerFiles, locate
+
+from .corpus import InputError, Piece
+from .tokenizer_files import TokenizerFiles, locate
 
 # For tokenizers that add no token to a text themselves, like GPT-2's and SmolLM2's.
 DOC_TOKEN_NAMES = ["<|endoftext|>", "<|begin_of_text|>", "<s>", "<bos>", "</s>", "<eos>"]
@@ -78,7 +79,7 @@ class HuggingFace(Encoder):
 
     def __init__(self, name: str, doc_token: str | None, literal: bool) -> None:
         super().__init__()
-        path = Path(name)
+        path, self.literal = Path(name), literal
         try:
             path = locate(name)
             self.files = TokenizerFiles(path)

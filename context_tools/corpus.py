@@ -21,6 +21,7 @@ PIECE_CHARS = 1 << 16
 CONTEXT_CHARS = 256
 LINE_LIMIT = 1 << 28  # characters in one JSON line, which is parsed whole
 PARQUET_ROWS = 32  # read together; each may be a book
+MESSAGE = '{"role": "...", "content": "..."}'
 
 
 def open_with_arrow(codec: str, raw: BinaryIO) -> Any:
@@ -77,6 +78,18 @@ class Piece(NamedTuple):
     where: str  # for messages
 
 
+Message = dict[str, Any]
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: Any
+    where: str
+
+
+Item = Piece | Conversation
+
+
 class Faults:
     """Files and records that cannot be read end the run, or with --skip-bad are counted."""
 
@@ -84,6 +97,7 @@ class Faults:
         self.skip = skip
         self.counts: Counter[str] = Counter()
         self.examples: list[str] = []
+        self.unused_messages = False  # whether a record had them beside its text
 
     def add(self, kind: str, fault: object) -> None:
         if not self.skip:
@@ -179,21 +193,58 @@ def require_field(field: str, names: Iterable[str], where: str) -> None:
         raise InputError(f"{where} has no field {field!r} (it has {some}); name one with --field")
 
 
-def record_pieces(record: dict[str, Any], field: str, where: str) -> Iterator[Piece]:
+def read_conversation(record: dict[str, Any], field: str, where: str) -> Conversation:
+    if not isinstance(record[field], list):
+        raise InputError(f"{where} has no list as {field!r}; give a list of {MESSAGE}")
+    messages = []
+    for number, given in enumerate(record[field], 1):
+        # Parquet fills the keys that only some messages have with null.
+        fields = given.items() if isinstance(given, dict) else ()
+        message = {key: value for key, value in fields if value is not None}
+        content = message.get("content", "" if message.get("tool_calls") else None)
+        if not isinstance(message.get("role"), str) or not isinstance(content, str):
+            raise InputError(
+                f"{where} has {json.dumps(given, default=repr):.60} as message {number}; "
+                f"write each as {MESSAGE}"
+            )
+        messages.append(message | {"content": content})
+    roles = dict.fromkeys(message["role"] for message in messages)
+    if "assistant" not in roles:
+        raise InputError(
+            f"{where} has no assistant turn to learn from (its roles: {', '.join(roles):.60}); "
+            'give the answers the role "assistant"'
+        )
+    tools = record.get("tools")
+    check_escapes(json.dumps([messages, tools], ensure_ascii=False, default=repr), where)
+    return Conversation(messages, tools, where)
+
+
+def check_escapes(text: str, where: str) -> None:
+    if SURROGATE.search(text):
+        raise InputError(f"{where} escapes half of a UTF-16 surrogate pair; mend the line")
+
+
+def record_pieces(record: dict[str, Any], field: str, where: str, faults: Faults) -> Iterable[Item]:
+    if record.get(field) is None and field == "text" and record.get("messages") is not None:
+        field = "messages"
     require_field(field, record, where)
     text = record[field]
+    if (field == "messages" and not isinstance(text, str)) or (
+        isinstance(text, list) and any(isinstance(part, dict) for part in text)
+    ):
+        return [read_conversation(record, field, where)]
+    faults.unused_messages |= field == "text" and isinstance(record.get("messages"), list)
     if not isinstance(text, str):
         raise InputError(
             f"{where} has {json.dumps(text, default=repr):.40} as {field!r}, not a string; "
             "mend the record, or name another field with --field"
         )
-    if SURROGATE.search(text):
-        raise InputError(f"{where} escapes half of a UTF-16 surrogate pair; mend the line")
+    check_escapes(text, where)
     chunks = (text[at : at + PIECE_CHARS] for at in range(0, len(text), PIECE_CHARS))
     return cut_document(chunks, where)
 
 
-def json_pieces(stream: TextIO, path: Path, field: str, faults: Faults) -> Iterator[Piece]:
+def json_pieces(stream: TextIO, path: Path, field: str, faults: Faults) -> Iterator[Item]:
     for number, line in enumerate(iter(partial(stream.readline, LINE_LIMIT), ""), 1):
         where = f"{path}, line {number}"
         if len(line) == LINE_LIMIT:
@@ -202,21 +253,24 @@ def json_pieces(stream: TextIO, path: Path, field: str, faults: Faults) -> Itera
         try:
             check_text(line, path, number)
             if line:
-                yield from record_pieces(parse_record(line, field, where), field, where)
+                yield from record_pieces(parse_record(line, field, where), field, where, faults)
         except InputError as error:
             faults.add("records", error)
 
 
-def parquet_pieces(raw: BinaryIO, path: Path, field: str, faults: Faults) -> Iterator[Piece]:
+def parquet_pieces(raw: BinaryIO, path: Path, field: str, faults: Faults) -> Iterator[Item]:
     import pyarrow.parquet
 
     try:
         file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-        require_field(field, file.schema_arrow.names, str(path))
-        batches = file.iter_batches(PARQUET_ROWS, columns=[field], use_threads=False)
+        names = file.schema_arrow.names
+        if field != "text" or "messages" not in names:
+            require_field(field, names, str(path))
+        columns = [name for name in names if name in (field, "messages", "tools")]
+        batches = file.iter_batches(PARQUET_ROWS, columns=columns, use_threads=False)
         for number, record in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
             try:
-                yield from record_pieces(record, field, f"{path}, row {number}")
+                yield from record_pieces(record, field, f"{path}, row {number}", faults)
             except InputError as error:
                 faults.add("records", error)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
@@ -253,7 +307,7 @@ def is_json_lines(path: Path) -> bool:
     return rest.lstrip().startswith("{") if rest.strip() else first.rstrip().endswith("}")
 
 
-def file_pieces(path: Path, field: str, faults: Faults) -> Iterator[tuple[Piece, int]]:
+def file_pieces(path: Path, field: str, faults: Faults) -> Iterator[tuple[Item, int]]:
     """Yields each piece with the number of the file's bytes that have been read."""
     if not os.path.isfile(path) and not os.path.isdir(path):
         fault = "a pipe or a device" if os.path.exists(path) else "a link to nothing"
@@ -283,7 +337,7 @@ def size_of(path: Path) -> int:
 
 def read_pieces(
     files: list[Path], field: str, faults: Faults, advance: Callable[[int], object]
-) -> Iterator[Piece]:
+) -> Iterator[Item]:
     """A text file is one document, and each record has one. Empty ones are left out. Calls
     `advance` with each further number of bytes read."""
     for path in files:

@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from .corpus import InputError
+
 # What transformers may load with a tokenizer. checkpoint/companions.c has the same list.
 COMPANIONS = """tokenizer*.json vocab.json vocab.txt tekken.json tokenizer.model* spiece.model*
 tiktoken.model* *.tiktoken merges.txt added_tokens.json special_tokens_map.json tokenization_*.py
@@ -44,6 +46,7 @@ class TokenizerFiles:
         self.description = json.loads(self.text)
         # Under another name, the file may lie among those of another tokenizer.
         self.folder = path.parent if path.name == "tokenizer.json" else None
+        self.model_type = self.settings("config.json").get("model_type")
 
     def settings(self, name: str) -> dict[str, Any]:
         if not self.folder or not (self.folder / name).exists():
@@ -56,12 +59,31 @@ class TokenizerFiles:
     def added(self) -> dict[str, int]:
         return {token["content"]: token["id"] for token in self.description.get("added_tokens", [])}
 
+    def special_tokens(self) -> dict[str, str]:
+        """Their names by role, as in {"eos_token": "</s>"}."""
+        stated = [self.settings(f) for f in ("special_tokens_map.json", "tokenizer_config.json")]
+        names = (
+            (role, token.get("content") if isinstance(token, dict) else token)
+            for settings in stated
+            for role, token in settings.items()
+        )
+        return {r: name for r, name in names if r.endswith("_token") and isinstance(name, str)}
+
+    def chat_template(self) -> str | None:
+        if self.folder and (file := self.folder / "chat_template.jinja").exists():
+            try:
+                return file.read_text("utf-8-sig")
+            except UnicodeDecodeError:
+                raise InputError(f"{file} is not UTF-8; save it as that") from None
+        stated = self.settings("tokenizer_config.json").get("chat_template")
+        if isinstance(stated, list):
+            defaults = (t for t in stated if isinstance(t, dict) and t.get("name") == "default")
+            stated = next(defaults, {}).get("template")
+        return stated if isinstance(stated, str) else None
+
     def stated_eos(self, ids: dict[str, int]) -> int | None:
-        for file in ("tokenizer_config.json", "special_tokens_map.json"):
-            token = self.settings(file).get("eos_token")
-            name = token.get("content") if isinstance(token, dict) else token
-            if name in ids:
-                return ids[name]
+        if (name := self.special_tokens().get("eos_token")) in ids:
+            return ids[name]
         for file in MODEL_CONFIGS:
             token = self.settings(file).get("eos_token_id")
             first = token[0] if token and isinstance(token, list) else token

@@ -3,7 +3,8 @@
 from collections import Counter
 
 import numpy as np
-from shards import Shards
+
+from .shards import Shards
 
 BUFFER_TOKENS = 1 << 14
 
@@ -32,8 +33,19 @@ class Documents:
             return
         if not self.length:
             ids = [self.doc_token, *ids]
-        self.buffer += ids
         self.length, self.last = self.length + len(ids), ids[-1]
+        self.write(ids)
+
+    def add_whole(self, stored: list[int]) -> None:
+        """A document that has its marks, and ~id for each token that is no target."""
+        self.close()
+        self.shards.allow_masks()
+        self.length = len(stored)
+        self.write(stored)
+        self.settle()
+
+    def write(self, ids: list[int]) -> None:
+        self.buffer += ids
         if len(self.buffer) >= BUFFER_TOKENS:
             self.flush()
 
@@ -42,13 +54,26 @@ class Documents:
             return
         if self.end_token is not None and self.last != self.end_token:
             self.extend([self.end_token])
+        self.settle()
+
+    def settle(self) -> None:
         if self.length >= self.min_tokens:
-            self.lengths[self.length] += 1
+            self.keep()
         else:
             self.short += 1
-            self.shards.count -= max(self.length - len(self.buffer), 0)
-            del self.buffer[-self.length :]
+            self.drop()
         self.length = 0
+
+    def keep(self) -> None:
+        self.lengths[self.length] += 1
+
+    def drop(self) -> None:
+        self.shards.count -= max(self.length - len(self.buffer), 0)
+        del self.buffer[-self.length :]
+
+    def finish(self) -> None:
+        self.close()
+        self.flush()
 
     def flush(self) -> None:
         self.shards.append(self.buffer)

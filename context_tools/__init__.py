@@ -1,0 +1,1 @@
+"""The Python tools of context.c: prepare, compare and watch."""
