@@ -207,6 +207,11 @@ def read_conversation(record: dict[str, Any], field: str, where: str) -> Convers
                 f"{where} has {json.dumps(given, default=repr):.60} as message {number}; "
                 f"write each as {MESSAGE}"
             )
+        if message["role"] != "assistant" == message["role"].strip(" .").lower():
+            raise InputError(
+                f"{where} has the role {message['role']!r}, whose turn would be no target; "
+                'spell it "assistant"'
+            )
         messages.append(message | {"content": content})
     roles = dict.fromkeys(message["role"] for message in messages)
     if "assistant" not in roles:

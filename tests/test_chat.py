@@ -125,6 +125,7 @@ BAD_RECORDS = [
     ({"messages": []}, "no assistant turn"),
     ({"messages": {"role": "user"}}, "no list"),
     ({"messages": [{"from": "gpt", "value": "a"}]}, "as message 1"),
+    ({"messages": [{"role": "Assistant", "content": "a"}]}, "spell it"),
     (chat("q", None), "as message 2"),
     (chat("q", "\ud83d"), "surrogate"),
     (chat("q", "r") | {"tools": ["\ud83d"]}, "surrogate"),
