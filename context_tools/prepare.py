@@ -19,7 +19,6 @@ from .corpus import Conversation, Faults, InputError, Item, Piece, find_files, r
 
 PACKAGES = "numpy,tokenizers,tqdm,jinja2"
 try:
-    import numpy as np
     from tqdm import tqdm
 
     from .chat import Chat
@@ -172,7 +171,8 @@ def split_off(val: Shards, train: Shards, fraction: float, doc_token: int) -> bo
         train.move_tail(cut, val)
         return False
     earliest = max(cut - WHOLE_DOCUMENT_TOKENS, cut // 2)
-    (starts,) = np.isin(train.read(earliest, cut + 1), [doc_token, ~doc_token]).nonzero()
+    near = train.read(earliest, cut + 1)
+    (starts,) = ((near == doc_token) | (near == ~doc_token)).nonzero()
     if len(starts):
         cut = earliest + int(starts[-1])
     else:
