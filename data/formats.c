@@ -65,16 +65,16 @@ static const char *parse_llmc(TokenFormat *format, const uint8_t *bytes, int64_t
     int magic = word(bytes, WORD_MAGIC);
     if (magic != MAGIC_16 && magic != MAGIC_32)
         return problem("has an llm.c header with the magic number %d, but token shards have %d or "
-                       "%d; data/prepare.py writes them",
-                       magic, MAGIC_16, MAGIC_32);
+                       "%d; %s writes them",
+                       magic, MAGIC_16, MAGIC_32, prepare_command());
     if (size < HEADER_BYTES)
         return "is truncated inside its 1024-byte header; copy or write it again";
     bool wide = magic == MAGIC_32, tagged = word(bytes, WORD_TAG) == VOCAB_TAG;
     int version = word(bytes, WORD_VERSION), expected = wide ? 7 : 1;
     if (version != expected)
         return problem("is a shard of version %d, but the magic number %d goes with version %d; "
-                       "write it again with data/prepare.py",
-                       version, magic, expected);
+                       "write it again with %s",
+                       version, magic, expected, prepare_command());
     *format = (TokenFormat){.kind = wide ? KIND_LLMC_32 : KIND_LLMC_16,
                             .offset = HEADER_BYTES,
                             .count = (uint32_t)word(bytes, WORD_COUNT),
@@ -232,10 +232,12 @@ static bool is_json_lines(Bytes start, const char *name) {
 
 static const char *parse_text(TokenFormat *format, Bytes start, int64_t size, const char *name) {
     if (is_json_lines(start, name))
-        return "is JSON Lines; make shards of its text with data/prepare.py FILE --out DIR";
+        return problem("is JSON Lines; make shards of its text with %s FILE --out DIR",
+                       prepare_command());
     if (starts_with(start, "\xff\xfe") || starts_with(start, "\xfe\xff"))
-        return "is UTF-16 or UTF-32 text; save it as UTF-8, or make shards of it with "
-               "data/prepare.py FILE --out DIR";
+        return problem("is UTF-16 or UTF-32 text; save it as UTF-8, or make shards of it with "
+                       "%s FILE --out DIR",
+                       prepare_command());
     const uint8_t *nul = start.size ? memchr(start.data, 0, start.size) : NULL;
     if (nul)
         return problem("is UTF-16, or a binary file of no known kind (byte %td is NUL); give UTF-8 "

@@ -134,8 +134,8 @@ static void identify(const char *flag, TokenFile *file, TokenType type) {
 static void load_text(const Tokens *tokens, TokenFile *file) {
     if (tokens->count + file->format.count > TEXT_LIMIT_BYTES)
         refuse("%s %s takes the text past 1 GiB, the most that is read into memory; make shards "
-               "of it with data/prepare.py FILE --tokenizer bytes --out DIR",
-               tokens->flag, file->path);
+               "of it with %s FILE --tokenizer bytes --out DIR",
+               tokens->flag, file->path, prepare_command());
     Bytes text = {file->text = host_alloc(file->format.count, 1), file->format.count};
     const char *error = read_unchanged(text, file, 0);
     if (error) refuse("%s %s cannot be read: %s", tokens->flag, file->path, error);
@@ -159,7 +159,7 @@ static void append_file(Tokens *tokens, char *path, TokenType type) {
 }
 
 // Masks hide all kinds of token. One negative value alone stands for something else, and the first
-// other one settles it.
+// other one settles it. Files of prepare.py need no check, and do pad with one value.
 static void refuse_labels(Tokens *tokens, const TokenFile *file, int64_t value) {
     int64_t run[RUN_TOKENS];
     for (int64_t at = 0; at < file->format.count; at += RUN_TOKENS) {
@@ -196,7 +196,7 @@ static void take_sample(Tokens *tokens) {
             targets += run[i] >= 0;
             const TokenFile *file =
                 run[i] == -1 || run[i] == -100 ? file_at(tokens, start + i) : checked;
-            if (file != checked && format_has_masks(&file->format))
+            if (file != checked && format_has_masks(&file->format) && !file->format.origin.vocab)
                 refuse_labels(tokens, checked = file, run[i]);
         }
     }
@@ -238,8 +238,8 @@ void tokens_check_pair(const Tokens *a, const Tokens *b) {
         for (const TokenFile *y = b->files; y < b->files + b->file_count; y++)
             if (same_file(&x->status, &y->status))
                 refuse("%s %s and %s %s are the same file; keep the two apart, as "
-                       "data/prepare.py --val-fraction does",
-                       a->flag, x->path, b->flag, y->path);
+                       "%s --val-fraction does",
+                       a->flag, x->path, b->flag, y->path, prepare_command());
     const char *difference =
         a->origin.vocab && b->origin.vocab ? origins_differ(a->origin, b->origin) : NULL;
     if ((tokens_are_bytes(a) && past_bytes(b)) || (tokens_are_bytes(b) && past_bytes(a)))

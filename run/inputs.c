@@ -28,12 +28,12 @@ static void refuse_other_tokenizer(Run *r, const Tokens *tokens) {
     bool bytes = tokens_are_bytes(tokens);
     if (bytes ? tokens->is_text || source->config.vocab > 256
               : tokens->origin.vocab && !shares_vocabulary(r, tokens->origin))
-        refuse("%s %s %s; run `data/prepare.py TEXT --tokenizer %s --out DIR` and use the shards "
+        refuse("%s %s %s; run `%s TEXT --tokenizer %s --out DIR` and use the shards "
                "in DIR",
                tokens->flag, tokens->files->path,
                bytes ? "is read as bytes, but the model has a tokenizer"
                      : "is of another tokenizer than the model",
-               quoted(source->folder).text);
+               prepare_command(), quoted(source->folder).text);
 }
 
 void inputs_notices(const Run *r) {

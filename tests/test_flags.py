@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from harness import BUILD, SMALL, has_gpu, read_log, refused, train
+from harness import BUILD, SMALL, has_gpu, read_log, refused, run, train
 
 QUICK = f"{SMALL} --seq-len 16 --steps 1"
 
@@ -145,3 +145,15 @@ def test_a_bad_token_far_into_the_validation_windows_is_found_before_any_step(tm
     flags = f"--data {tmp_path}/train.bin --val-data {tmp_path}/val.bin --val-windows 1000000"
     assert "val.bin" in refused(f"{flags} {QUICK} --vocab 256 --out {tmp_path}/run", ranks=2)
     assert read_log(tmp_path / "run") == []
+
+
+@pytest.mark.parametrize(
+    "program, tool", [("train", "data/prepare.py"), ("context-train", "context-prepare")]
+)
+def test_messages_name_the_tool_that_comes_with_the_program(tmp_path, program, tool):
+    (tmp_path / program).symlink_to(BUILD / "cpu/train")
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n')
+    assert (
+        f"with {tool} FILE"
+        in run(tmp_path / program, f"--data {tmp_path}/a.jsonl", status=2).stderr
+    )
