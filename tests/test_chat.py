@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 from bytewise import write_bytewise
 from chats import CALL, CHATS, EXPECTED, MERGES, QWEN_TOKENS, STYLES, chat, write_model
-from harness import ROOT, SMALL, read_log, train
+from harness import ROOT, SMALL, read_log, refused, train
 from test_prepare import documents, run, shards  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("run")  # which also moves to a scratch folder
@@ -195,6 +195,22 @@ def test_a_conversation_that_is_cut_before_its_answer_is_skipped(prepare):
     output = prepare([chat("q" * 99, "lost"), chat("q", "r"), chat("q", "s" * 99)], "--pack 64")
     assert "2 documents" in output and "1 skipped with no target" in output
     assert stored()[::64] == [~DOC] * 3 and targets().rstrip("s") == "r|" != targets()
+
+
+def test_the_trainer_reads_what_was_packed(prepare):
+    prepare([chat(f"question {n}", "yes") for n in range(9)], "--pack 128")
+    flags = f"--data out/train {SMALL} --doc-token {DOC} --steps 1"
+    share = 100 * np.mean(np.array(stored()) >= 0)
+    assert f"{share:.1f}% are targets" in train(f"{flags} --seq-len 256").stdout
+    assert "packed in runs of 128" in refused(f"{flags} --seq-len 192")
+
+
+def test_padding_is_not_taken_for_labels(run):  # noqa: F811
+    write_model("t", "qwen2")
+    Path("a.txt").write_text("some text")
+    run("a.txt --tokenizer t --doc-token 0 --pack 16 --val-fraction 0")
+    assert {token for token in stored() if token < 0} == {-1}
+    train(f"--data out/train {SMALL} --seq-len 16 --steps 1")
 
 
 # ---- The closing line ----
