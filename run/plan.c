@@ -218,8 +218,8 @@ static void print_table(const Options *o, const Plan *chosen, const int *starts)
         free(other.pairs);
     }
     Footprint f = chosen->footprint;
-    say("\nOf the memory, %s is weights, gradients and optimizer, which only --fsdp spreads.",
-        bytes_text(f.state).text);
+    say("\nOf the memory, %s is weights%s, which only --fsdp spreads.", bytes_text(f.state).text,
+        text_if(o->schedule.steps, ", gradients and optimizer"));
     if (options_keep(o) == KEEP_ALL)
         say("With --recompute, a rank needs %s.",
             bytes_text(footprint_of(&o->config, chosen->split, KEEP_LITTLE).total).text);

@@ -53,8 +53,9 @@ void report_start(const Run *r) {
     if (r->data.count) report_data("data", &r->data);
     if (r->val.count) report_data("val", &r->val);
     Footprint f = footprint_of(&o->config, r->model.split, r->model.keep);
-    say("memory   %s per rank: %s of weights, gradients and optimizer, and %s of activations%s",
-        bytes_text(f.total).text, bytes_text(f.state).text, bytes_text(f.total - f.state).text,
+    say("memory   %s per rank: %s of weights%s, and %s of activations%s", bytes_text(f.total).text,
+        bytes_text(f.state).text, text_if(o->schedule.steps, ", gradients and optimizer"),
+        bytes_text(f.total - f.state).text,
         text_if(f.host, "; and %s on the host", bytes_text(f.host).text));
     const Schedule *s = &o->schedule;
     if (s->steps == 0) return;

@@ -36,6 +36,9 @@ void run_start(Run *r) {
     folder_open(r);
     r->step = r->saved_step;
     r->last_step = MIN(o->stop_after ?: o->schedule.steps, o->schedule.steps);
+    if (r->step > 0 && !o->schedule.steps)
+        refuse("--steps 0 resumes nothing; to evaluate that run, give --init %s",
+               quoted(path_in(o->out, "latest").text).text);
     if (r->step > 0 && r->step >= r->last_step) {
         say("%s has reached step %d already, so there is nothing to do", quoted(o->out).text,
             r->step);

@@ -103,7 +103,7 @@ def test_no_steps_leave_a_trained_run_alone(tmp_path, text):
     train(f"{flags} --steps 2")
     log = read_log(tmp_path)
     refused(f"{flags} --steps 0")
-    train(f"{flags} --steps 0 --resume")
+    assert f"--init {tmp_path}/latest" in refused(f"{flags} --steps 0 --resume")
     assert read_log(tmp_path) == log
 
 

@@ -3,9 +3,10 @@
 import json
 import random
 import re
+import shutil
 
 import pytest
-from harness import SMALL, refused, train
+from harness import REFERENCE, SMALL, refused, train
 
 
 def plan(flags, backend="cpu"):
@@ -125,6 +126,12 @@ def test_a_card_gives_one_plan_on_every_build():
     assert on_a_laptop == plan(f"{flags} --gpu H100", "emu")
     assert on_a_laptop["memory_bytes"] == plan(flags, "emu")["memory_bytes"]
     assert "h100" in refused(f"{flags} --gpu h1000")
+
+
+def test_a_plan_needs_only_a_model_s_config(tmp_path):
+    shutil.copy(REFERENCE / "llama/config.json", tmp_path)
+    flags = "--plan 2 --gpu a100-40 --init"
+    assert plan(f"{flags} {tmp_path}") == plan(f"{flags} {REFERENCE}/llama")
 
 
 def test_the_verdict():
