@@ -31,7 +31,7 @@ void comm_close(void);
 // Starts all the exchanges at once. Messages between two ranks match in order.
 void comm_start(const Exchange *exchanges, int count);
 // Starts to sum in place. All those ranks get the same bits.
-void comm_all_reduce(void *data, size_t count, SumType type, Among among);
+void comm_all_reduce(void *data, size_t count, SumType type, Among ranks);
 // In a group of several, whole is [ranks] parts. The first starts to fill it with each rank's part.
 // The second starts to sum it over the group, and leaves each rank the sum of its own part, in
 // place.

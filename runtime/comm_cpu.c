@@ -55,10 +55,10 @@ void comm_start(const Exchange *exchanges, int count) {
         }
 }
 
-void comm_all_reduce(void *data, size_t count, SumType type, Among among) {
-    if (sizes[among] == 1 || count == 0) return;
+void comm_all_reduce(void *data, size_t count, SumType type, Among ranks) {
+    if (sizes[ranks] == 1 || count == 0) return;
     trace_transfer("all-reduce", 0);
-    APPEND(queue, queued) = (Collective){ALL_REDUCE, data, count * sum_bytes(type), type, among, 0};
+    APPEND(queue, queued) = (Collective){ALL_REDUCE, data, count * sum_bytes(type), type, ranks, 0};
 }
 
 void comm_gather(void *whole, const void *part, size_t part_bytes) {

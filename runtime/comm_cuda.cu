@@ -42,7 +42,7 @@ static void publish_stream_wait(unsigned number) {
 
 static void check_transfers() {
     ncclResult_t state = ncclSuccess;
-    for (int i = 0; connected && i < COUNT(among); i++) {
+    for (int i = 0; connected && i <= AMONG_TWINS; i++) {
         if (among[i]) NCCL(ncclCommGetAsyncError(among[i], &state));
         if (state != ncclInProgress) check_nccl(state, "a transfer");
     }

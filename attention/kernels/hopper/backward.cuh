@@ -19,6 +19,7 @@ template <int D, int M, int STAGES, int DQ_STAGES>
 struct Backward {
     static constexpr int QUERIES = M, THREADS = 3 * GROUP;
     static_assert(DQ_STAGES < 4 && M * D <= 2 * 64 * 64);
+    static constexpr int DQ_BUFFERS = DQ_STAGES;
     Panels<bf16, KEYS, D> k, v;
     Panels<bf16, M, D> q[STAGES], dout[STAGES];
     Panels<bf16, KEYS, M> ds_t; // both consumers' dS^T, since dQ needs all the keys
@@ -159,7 +160,7 @@ __global__ void __launch_bounds__(Shared::THREADS, 1)
         if (idle) return;
         if (stage < 0)
             shared.produce(maps, g, task, first, tiles);
-        else if (stage < COUNT(shared.dq) && lane_index() == 0)
+        else if (stage < Shared::DQ_BUFFERS && lane_index() == 0)
             shared.add_dq(maps, turns, task, stage, first, tiles);
     } else {
         grow_registers<CONSUMER_REGISTERS<2>>();
