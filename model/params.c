@@ -14,7 +14,7 @@ static void begin_unit(Params *p) { APPEND(p->units, p->unit_count) = (Unit){.fi
 static Weight append(Params *p, int layer, const char *name, TensorKind kind, int rows, int cols) {
     int unit = kind == MATRIX ? p->unit_count - 1 : VECTORS;
     Unit *u = &p->units[unit];
-    Tensor *t = &APPEND(p->tensors, p->tensor_count);
+    Tensor *t = &p->tensors[p->tensor_count++];
     *t = (Tensor){
         .offset = u->first + u->count, .rows = rows, .cols = cols, .unit = unit, .kind = kind};
     if (layer < 0)
@@ -39,6 +39,7 @@ static Weight append_vocab(Params *p, const char *name, const Config *c) {
 // The matrices start after room for that many elements of vectors.
 static Params lay_out(const Config *c, size_t vectors) {
     Params p = {.layers = host_alloc(c->layers, sizeof *p.layers), .tied = c->tied};
+    p.tensors = host_alloc(14 * c->layers + 3, sizeof *p.tensors); // with every bias and norm
     begin_unit(&p);
     p.count = vectors;
     int q_width = c->heads * c->head_dim, kv_width = c->kv_heads * c->head_dim;
