@@ -398,8 +398,9 @@ def test_an_early_token_outside_the_vocabulary_is_refused(tmp_path, dtype, token
     put(tmp_path / "a.npy", npy([299] * 10, dtype))
     path = put(tmp_path / "b.npy", npy([1, 2, 3, token], dtype))
     line = refusal(tmp_path, vocab=300)
-    assert f"{path} has token {token} at offset 3, outside the vocabulary of 300" in line
-    assert ("--vocab 512 " in line) == (token == 300)
+    shown = f"{~token} (stored as {token})" if token < 0 else token
+    assert f"{path} has token {shown} at offset 3, outside the vocabulary of 300" in line
+    assert ("--vocab 512 " in line) == (token in (300, ~300))
 
 
 def test_a_late_token_outside_the_vocabulary_comes_back_from_the_read(tmp_path):
