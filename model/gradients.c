@@ -51,8 +51,6 @@ void gradients_commit_loss(Gradients *g) {
 
 // ---- Across ranks ----
 
-static size_t slot_of(const Params *p, int unit) { return p->held + unit % 2 * p->slot; }
-
 // This rank's part now holds its group's sum. A tied head is not complete before the embedding is.
 static void sum_over_groups(Gradients *g, int unit) {
     const Params *p = g->params;
@@ -66,18 +64,19 @@ void gradients_open(Gradients *g, int unit) {
     comm_wait();
     if (g->scattered) {
         const Unit *u = &p->units[g->scattered];
-        add_sums(sums_at(g, u->at), sums_at(g, slot_of(p, g->scattered) + p->group.index * u->part),
-                 u->mine, type_of(g));
+        add_sums(sums_at(g, u->at),
+                 sums_at(g, params_slot(p, g->scattered) + p->group.index * u->part), u->mine,
+                 type_of(g));
         sum_over_groups(g, g->scattered);
     }
     g->scattered = p->units[g->open].shared ? g->open : VECTORS;
     if (g->scattered)
-        comm_scatter_sum(sums_at(g, slot_of(p, g->open)), p->units[g->open].part, type_of(g));
+        comm_scatter_sum(sums_at(g, params_slot(p, g->open)), p->units[g->open].part, type_of(g));
     else if (g->open)
         sum_over_groups(g, g->open);
     g->open = unit;
     if (p->units[unit].shared)
-        device_zero(sums_at(g, slot_of(p, unit)),
+        device_zero(sums_at(g, params_slot(p, unit)),
                     p->group.size * p->units[unit].part * sum_bytes(type_of(g)));
 }
 

@@ -80,6 +80,7 @@ void params_share_out(Params *params, Group group);
 void params_reserve(Params *params, bool moments, Memory *memory); // all start at zero
 void params_refresh(Params *params);                               // after a change to the master
 
+static inline size_t params_slot(const Params *p, int unit) { return p->held + unit % 2 * p->slot; }
 // Where a weight is whole, in `working` and among the gradients, while its unit is in use.
 size_t params_place(const Params *params, Weight w);
 void params_fetch(Params *params, int unit); // starts to gather it, unless it is there

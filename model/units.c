@@ -41,15 +41,14 @@ void params_refresh(Params *p) {
 
 size_t params_place(const Params *p, Weight w) {
     const Unit *u = &p->units[w.unit];
-    return (u->shared ? p->held + w.unit % 2 * p->slot : u->at) + (w.offset - u->first);
+    return (u->shared ? params_slot(p, w.unit) : u->at) + (w.offset - u->first);
 }
 
 void params_fetch(Params *p, int unit) {
     const Unit *u = &p->units[unit];
     if (!u->shared || p->in_slot[unit % 2] == unit) return;
     p->in_slot[unit % 2] = unit;
-    comm_gather(p->working + p->held + unit % 2 * p->slot, p->working + u->at,
-                u->part * sizeof(real));
+    comm_gather(p->working + params_slot(p, unit), p->working + u->at, u->part * sizeof(real));
 }
 
 Share params_share(const Params *p, const Tensor *t, size_t from, size_t count, int member) {
