@@ -48,10 +48,10 @@ def logged_steps(folder):
     return log.read_bytes().count(b"\n") if log.exists() else 0
 
 
-def train_under(prefix, flags):
-    """Runs one rank through another program, which sets up its limits."""
-    argv = [*prefix, *command("train", flags)]
-    return subprocess.run(argv, env=ENV, capture_output=True, text=True, timeout=240)
+def train_under(prefix, flags, ranks=1, timeout=240):
+    """Trains through another program, which sets up its limits."""
+    argv = [*prefix, *command("train", flags, ranks=ranks)]
+    return subprocess.run(argv, env=ENV, capture_output=True, text=True, timeout=timeout)
 
 
 @contextmanager
@@ -352,16 +352,21 @@ def test_a_log_that_cannot_grow_stops_the_run(flags, out, unbroken):
     assert_same_run(out, unbroken)
 
 
-def test_a_full_disk(tmp_path, flags, out, unbroken):
+def resume_on_a_full_disk(flags, out, ranks=1):
     """The disk is a tmpfs that only this run sees, with room for half of another checkpoint."""
-    disk = tmp_path / "disk"
+    disk, kept = out.parent / "disk", len(list(out.glob("step-*")))
     disk.mkdir()
-    size = 5 * sum(map(len, arrays(out / "step-4"))) // 2 + 20 * os.sysconf("SC_PAGESIZE")
+    size = (2 * kept + 1) * sum(map(len, arrays(out / "latest"))) // 2
+    size += 20 * os.sysconf("SC_PAGESIZE")
     mount = ["unshare", "-rm", "sh", "-c", f"mount -t tmpfs -o size={size} tmpfs {disk}"]
     if not shutil.which("unshare") or subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("this machine allows no private mounts")
     mount[-1] += f' && mv {out} {disk} && "$@"; status=$?; mv {disk}/out {out}; exit $status'
-    done = train_under([*mount, "sh"], f"{flags} --out {disk}/out --resume --keep 1")
+    return train_under([*mount, "sh"], f"{flags} --out {disk}/out --resume --keep 1", ranks, 100)
+
+
+def test_a_full_disk(flags, out, unbroken):
+    done = resume_on_a_full_disk(flags, out)
     assert_survives_a_failed_save(done, "No space left on device", flags, out, unbroken)
 
 

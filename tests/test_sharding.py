@@ -5,24 +5,21 @@ import json
 import os
 import re
 import shutil
-import subprocess
 
 import pytest
 from curves import follows_the_curve
 from harness import (
     BACKENDS,
     CUDA_SOURCE,
-    ENV,
     ROOT,
     SMALL,
-    command,
     error_line,
     read_log,
     refused,
     train,
     write_text,
 )
-from test_checkpoints import arrays, assert_same_run, kill_and_resume, names
+from test_checkpoints import arrays, assert_same_run, kill_and_resume, names, resume_on_a_full_disk
 
 # Three layers, so that every slot is used again, and units of several blocks.
 DEEP = "--layers 3 --dim 64 --heads 2 --kv-heads 2 --head-dim 32 --ffn 72 --seq-len 37"
@@ -187,18 +184,10 @@ def test_the_plan_is_what_a_device_is_asked_for(text, flags):
 
 
 def test_a_full_disk_in_a_spread_out_save(tmp_path, text):
-    """The disk is a tmpfs that only this run sees, with room for half of another checkpoint."""
-    flags, out, disk = f"{DEEP} --data {text} --steps 4 --fsdp 3", tmp_path / "out", tmp_path / "d"
+    flags, out = f"{DEEP} --data {text} --steps 4 --fsdp 3", tmp_path / "out"
     train(f"{flags} --out {tmp_path}/unbroken", ranks=3)
     train(f"{flags} --out {out} --stop-after 2", ranks=3)
-    disk.mkdir()
-    size = 3 * sum(map(len, arrays(out / "step-2"))) // 2 + 20 * os.sysconf("SC_PAGESIZE")
-    mount = ["unshare", "-rm", "sh", "-c", f"mount -t tmpfs -o size={size} tmpfs {disk}"]
-    if not shutil.which("unshare") or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("this machine allows no private mounts")
-    mount[-1] += f' && mv {out} {disk} && "$@"; status=$?; mv {disk}/out {out}; exit $status'
-    argv = [*mount, "sh", *command("train", f"{flags} --out {disk}/out --resume --keep 1", ranks=3)]
-    done = subprocess.run(argv, env=ENV, capture_output=True, text=True, timeout=100)
+    done = resume_on_a_full_disk(flags, out, ranks=3)
     assert done.returncode == 1 and "No space left on device" in error_line(done.stderr)
     assert names(out) == ["latest", "log.jsonl", "run.json", "step-2"]
     train(f"{flags} --out {out} --resume", ranks=3)
