@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import resource
 import statistics
 import subprocess
 import sys
@@ -28,10 +29,10 @@ from bench_tools import (
     worker,
 )
 
-CPU_MODEL = {"layers": 4, "dim": 256, "heads": 4, "kv-heads": 2, "ffn": 768, "vocab": 256}
-# The presets 135m, for --quick, and 1b.
-GPU_MODEL = {"layers": 30, "dim": 576, "heads": 9, "kv-heads": 3, "ffn": 1536, "vocab": 49152}
-LARGE_MODEL = {"layers": 16, "dim": 2048, "heads": 32, "kv-heads": 8, "ffn": 8192, "vocab": 128256}
+# The last two are the presets 135m and 1b.
+TINY = {"layers": 4, "dim": 256, "heads": 4, "kv-heads": 2, "ffn": 768, "vocab": 256}
+SMALL = {"layers": 30, "dim": 576, "heads": 9, "kv-heads": 3, "ffn": 1536, "vocab": 49152}
+LARGE = {"layers": 16, "dim": 2048, "heads": 32, "kv-heads": 8, "ffn": 8192, "vocab": 128256}
 BUILD = os.environ.get("CONTEXT_BUILD", "build")
 DOC_TOKEN = 10
 K = 1024
@@ -56,7 +57,7 @@ class Bench:
         self.args, self.scratch = args, scratch
         self.gpu = args.backend == "cuda"
         self.build = ROOT / BUILD / args.backend
-        self.model = CPU_MODEL if not self.gpu else GPU_MODEL if args.quick else LARGE_MODEL
+        self.model = TINY if not self.gpu else SMALL if args.quick else LARGE
         self.shrink = 4 if args.quick and not self.gpu else 1
         self.peak = 0.0  # FLOP/s of one core, or of the GPU
 
@@ -75,12 +76,14 @@ class Bench:
     def torch(self, **request: object) -> AbstractContextManager[Side]:
         if self.args.no_torch:
             return nullcontext(without_torch)
-        request = {"device": "cuda" if self.gpu else "cpu", "kernel": "flash", **request}
+        request = {"device": "cuda" if self.gpu else "cpu", **request}
         script = ROOT / "benchmarks/bench_torch.py"
         return worker([sys.executable, script, json.dumps(request)], Unavailable)
 
     def steps(self, tokens: int) -> int:
-        return 3 if self.gpu else max(1, 16 * K // tokens // self.shrink)
+        if self.gpu:
+            return 3
+        return max(1, 16 * K // tokens // self.shrink) if self.model is TINY else 1
 
     def train(self, tokens: int, ranks: int = 1, threads: int = 1, flags: str = "") -> Figures:
         """Tokens a second after a warm-up step, and the share of the last step spent waiting."""
@@ -188,14 +191,14 @@ class Bench:
             for tokens in lengths[:1] if self.args.quick else lengths:
                 self.attention_case(tokens, head_dim)
 
-    def step_case(self, tokens: int) -> None:
-        cores = self.args.cores
+    def step_case(self, tokens: int, name: str = "Step", compiled: bool = True) -> None:
+        cores, step = self.args.cores, f"{name} at {tokens // K}k"
 
         def torch(compiled: bool) -> Figures:
             """A new process each time, as ours is: a GPU has no room for several models' steps."""
             request = {"task": "step", "model": self.model, "tokens": tokens, "compile": compiled}
-            with self.torch(threads=cores, **request) as step:
-                rates = [step()["tokens_per_s"] for _ in range(self.steps(tokens))]
+            with self.torch(threads=cores, **request) as side:
+                rates = [side()["tokens_per_s"] for _ in range(self.steps(tokens))]
             return {"tokens_per_s": statistics.median(rates)}
 
         ours: dict[str, Side] = {"1 rank": lambda: self.train(tokens, threads=cores)}
@@ -206,25 +209,48 @@ class Bench:
         elif cores > 1:
             ours[f"{cores} ranks"] = lambda: self.train(tokens, ranks=cores)
         theirs = {"eager PyTorch": lambda: torch(False)}
-        if not self.args.quick:
+        if compiled and not self.args.quick:
             theirs["torch.compile"] = lambda: torch(True)
         bitwise = {
             f"{k} with --bitwise 8": partial(self.train, tokens, flags=f"--kernels {k} --bitwise 8")
             for k in (ours if self.gpu else [])
         }
         found = self.in_turns(**ours, **theirs, **bitwise)
-        for name, usual in zip(bitwise, ours, strict=False):
-            measure, peak = f"Step at {tokens // K}k", statistics.median(found[usual]["of_peak"])
-            row(f"{measure}, {usual}, share of the peak", f"{peak:.1f}%" if peak else "unknown")
-            self.compare_steps(f"{measure}, {name}, against without", found[name], found[usual])
-        for other in [name for name in theirs if name in found]:
-            for name in ours:
-                measure = f"Step at {tokens // K}k, {name}, against {other}"
-                self.compare_steps(measure, found[name], found[other])
+        for exact, usual in zip(bitwise, ours, strict=False):
+            peak = statistics.median(found[usual]["of_peak"])
+            row(f"{step}, {usual}, share of the peak", f"{peak:.1f}%" if peak else "unknown")
+            self.compare_steps(f"{step}, {exact}, against without", found[exact], found[usual])
+        for other in [side for side in theirs if side in found]:
+            for side in ours:
+                self.compare_steps(f"{step}, {side}, against {other}", found[side], found[other])
 
     def step(self) -> None:
         for tokens in [32 * K] if self.gpu else [K, 8 * K // self.shrink]:
             self.step_case(tokens)
+
+    def preset(self) -> None:
+        usual, self.model = self.model, SMALL
+        self.step_case(2 * K, "Step of 135m", compiled=False)
+        self.model = usual
+
+    def sharing(self) -> None:
+        """What a run costs a machine on which something else keeps a core busy."""
+
+        def processor_time(*flags: object) -> Figures:
+            before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+            argv = [self.build / "train", "--data", self.text, "--steps", self.steps(K)]
+            output_of([*argv, "--seq-len", K, *flags_of(self.model).split(), *flags])
+            return {"seconds": sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before}
+
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+            try:
+                found = self.in_turns(
+                    all=processor_time, one=lambda: processor_time("--threads", 1)
+                )
+            finally:
+                busy.kill()
+        measure = "Processor time beside a busy core, default threads against 1, 1k"
+        compare(measure, found["all"]["seconds"], found["one"]["seconds"], "{:.2f} s".format)
 
     def scaling(self) -> None:
         tokens = 8 * K // self.shrink
@@ -285,7 +311,7 @@ class Bench:
 
 
 def main() -> None:
-    sections = ["attention", "step", "scaling", "layouts", "window", "tune"]
+    sections = ["attention", "step", "preset", "sharing", "scaling", "layouts", "window", "tune"]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--backend", choices=["cpu", "cuda"], help="default: cuda, given a GPU")
@@ -320,7 +346,7 @@ def main() -> None:
         row("---", "---:", "---:", "---:", "---:")
         bench.ceiling()
         # Ranks that share one GPU say nothing about speed; scripts/gpu-check measures real scaling.
-        for section in args.sections or sections[: 2 if bench.gpu else 5]:
+        for section in args.sections or sections[: 2 if bench.gpu else -1]:
             getattr(bench, section)()
 
 

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+# A request that names none gets the first that can run, which is the fastest.
+KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 Work = Callable[[], dict[str, float]]
 
 
@@ -93,7 +94,8 @@ def main() -> None:
     request = json.loads(sys.argv[1])
     torch.set_num_threads(request["threads"])
     work = {"attention": attention, "step": step}[request["task"]](request)
-    with sdpa_kernel(KERNELS[request["kernel"]]):
+    kernels = [kernel for name, kernel in KERNELS.items() if request.get("kernel", name) == name]
+    with sdpa_kernel(kernels, set_priority=True):
         for _ in sys.stdin:
             print(json.dumps(work()), flush=True)
 
