@@ -20,7 +20,6 @@ ENV = {
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
     "OPENBLAS_NUM_THREADS": "1",
-    "OMP_WAIT_POLICY": "passive",
     **os.environ,
 }
 # Small enough to take milliseconds a step, with a head size that every back end has.

@@ -1,0 +1,29 @@
+"""How long the CPU's threads spin when they wait, as the OpenMP library itself reports it."""
+
+import re
+import subprocess
+
+import pytest
+from harness import ENV, command
+
+SETTINGS = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME")
+
+
+def spinning(ranks=1, **settings):
+    """Each rank's setting: turns of a loop in GCC's library, and milliseconds in Clang's."""
+    env = {name: value for name, value in ENV.items() if name not in SETTINGS}
+    env |= {"OMP_DISPLAY_ENV": "verbose", **settings}
+    argv = command("train", "--plan 1", ranks=ranks)
+    report = subprocess.run(argv, env=env, capture_output=True, text=True, check=True).stderr
+    return [int(n) for n in re.findall(r"(?:GOMP_SPINCOUNT|KMP_BLOCKTIME) ?= ?'(\d+)", report)]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_threads_spin_briefly(ranks):
+    assert spinning(ranks) in ([300] * ranks, [0] * ranks)
+
+
+def test_the_user_s_own_setting_holds():
+    assert spinning(GOMP_SPINCOUNT="77", KMP_BLOCKTIME="77") == [77]
+    assert spinning(OMP_WAIT_POLICY="passive") == [0]
+    assert spinning(OMP_WAIT_POLICY="active")[0] > 1_000_000
