@@ -36,7 +36,6 @@ ifeq ($(BACKEND),cpu)
   SOURCES += $(filter %_cpu.c,$(C_FILES))
   REAL    := float
   OPENMP  := -fopenmp
-  LIBS    := -lopenblas
   LINK    := $(CC)
 else ifeq ($(BACKEND),cuda)
   SOURCES += $(CU_FILES)

@@ -23,6 +23,8 @@ enum { LANES = 4 }; // Arm's NEON, and any other
 #define NATIVE_MAX(a, b) choose((a) > (b), a, b)
 #endif
 
+enum { LINE = 16 }; // floats in a cache line
+
 typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int Mask __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 

@@ -1,6 +1,5 @@
 #include "runtime/device.h"
 
-#include <cblas.h>
 #include <omp.h>
 #include <sched.h>
 #include <stdio.h>
@@ -11,6 +10,7 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
+#include "runtime/cpu.h"
 #include "runtime/ranks.h"
 #include "runtime/trace.h"
 
@@ -59,12 +59,11 @@ Device device_open(int threads) {
             "none` lets them use all",
             share, get_nprocs());
     if (!threads) threads = share;
-    openblas_set_num_threads(1); // its bits depend on its thread count; gemm_cpu.c threads itself
     omp_set_dynamic(false);
     device_use_threads(threads);
     Device device = {.free_bytes = host_free_bytes(), .sharers = world.host_size};
-    snprintf(device.name, sizeof device.name, "CPU (OpenBLAS %s), %d thread%s per rank",
-             openblas_get_corename(), threads, plural(threads));
+    snprintf(device.name, sizeof device.name, "CPU (%d-bit vectors), %d thread%s per rank",
+             32 * LANES, threads, plural(threads));
     return device;
 }
 

@@ -97,7 +97,7 @@ static void zero_panels(const Tiles *t, float *matrix, int rows, int count) {
 // A head's rows lie too far apart for the processor to fetch ahead by itself.
 enum { AHEAD = 8 }; // rows
 ALWAYS_INLINE void prefetch(const float *row, int width) {
-    for (int j = 0; j < width; j += 16) __builtin_prefetch(row + j);
+    for (int j = 0; j < width; j += LINE) __builtin_prefetch(row + j);
 }
 
 // Copies `count` rows that lie `step` apart into panels, with zeros up to `padded` rows.
