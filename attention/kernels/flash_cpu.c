@@ -75,7 +75,7 @@ NEVER_INLINE void soften(const Tiles *t, float *s, int query, int keys) {
 }
 
 static void forward_queries(float *out, float *lse, const Block *b, Queries qs) {
-    Span all = keys_seen(b, qs);
+    Span all = qs.seen;
     if (all.lo >= all.hi) return;
     const Tiles t = my_tiles(b);
     int d = t.d;
@@ -114,7 +114,8 @@ void flash_forward(float *out, float *lse, Block block) {
 #pragma omp parallel for collapse(2) schedule(dynamic)
     for (int run = runs - 1; run >= 0; run--) // late queries see the most keys, so they go first
         for (int head = 0; head < block.h.heads; head++)
-            forward_queries(out, lse, &block, queries_at(&block, head, run * QUERIES));
+            forward_queries(out, lse, &block,
+                            queries_at(&block, head, run * QUERIES, (Span){0, block.rows}));
 }
 
 // ---- Backward ----
@@ -141,8 +142,8 @@ typedef struct {
     const float *dout, *lse, *delta;
 } Backward;
 
-static void backward_queries(const Backward *x, const Block *b, Queries qs, Span band) {
-    Span all = overlap(keys_seen(b, qs), band);
+static void backward_queries(const Backward *x, const Block *b, Queries qs) {
+    Span all = qs.seen;
     if (all.lo >= all.hi) return;
     const Tiles t = my_tiles(b);
     int d = t.d;
@@ -189,8 +190,8 @@ void flash_backward(float *dq, float *head_dkv, const real *dout, const float *l
             for (int head = 0; head < block.h.heads; head++) {
                 int key = (i - round + bands) % bands * band;
                 for (int row = i * band; row < MIN(block.rows, (i + 1) * band); row += QUERIES)
-                    backward_queries(&x, &block, queries_at(&block, head, row),
-                                     (Span){key, key + band});
+                    backward_queries(&x, &block,
+                                     queries_at(&block, head, row, (Span){key, key + band}));
             }
     }
 }

@@ -47,28 +47,28 @@ typedef struct {
     int head, first, count;
     int padded;      // count, in whole panels
     size_t at, step; // of the first query in a [rows][heads] array, and from one to the next
+    Span seen;       // the keys that any of them sees
     const float *kv; // the head's first key
     size_t kv_step;
 } Queries;
 
-static Queries queries_at(const Block *b, int head, int first) {
-    int count = MIN(QUERIES, b->rows - first);
+static Span overlap(Span a, Span b) { return (Span){MAX(a.lo, b.lo), MIN(a.hi, b.hi)}; }
+
+// Leaves out queries that come before all these keys, as half of a zigzag shard may.
+static Queries queries_at(const Block *b, int head, int first, Span keys) {
+    int end = MIN(first + QUERIES, b->rows);
+    Span seen = overlap(keys, (Span){b->spans[first].lo, b->spans[end - 1].hi});
+    while (seen.lo < seen.hi && b->spans[first].hi <= seen.lo) first++;
     size_t kv_head = head / (b->h.heads / b->h.kv_heads), kv_width = 2 * b->h.head_dim;
     return (Queries){.head = head,
                      .first = first,
-                     .count = count,
-                     .padded = round_up(count, PANEL),
+                     .count = end - first,
+                     .padded = round_up(end - first, PANEL),
                      .at = (size_t)first * b->h.heads + head,
                      .step = b->h.heads,
+                     .seen = seen,
                      .kv = b->kv + kv_head * kv_width,
                      .kv_step = b->h.kv_heads * kv_width};
-}
-
-static Span overlap(Span a, Span b) { return (Span){MAX(a.lo, b.lo), MIN(a.hi, b.hi)}; }
-
-// The keys that any of these queries sees.
-static Span keys_seen(const Block *b, Queries qs) {
-    return (Span){b->spans[qs.first].lo, b->spans[qs.first + qs.count - 1].hi};
 }
 
 // Padding repeats the last span, so the spans still never fall.
@@ -106,7 +106,12 @@ static void pack_rows(const Tiles *t, float *to, int rows, const float *from, si
     int d = t->d, wide = t->wide;
     for (int i = 0; i < padded; i++) {
         if (i + AHEAD < count) prefetch(from + (i + AHEAD) * step, d);
-        for (int j = 0; j < wide; j += LANES)
+        int j = 0;
+        for (; i < count && j + PANEL <= d; j += PANEL) { // whole panels, which need no checks
+            float *panel = to + j * rows + i * PANEL;
+            EACH(v, 0, PANEL_VECS) VEC(panel + v * LANES) = VEC(from + i * step + j + v * LANES);
+        }
+        for (; j < wide; j += LANES)
             VEC(in_panels(to, rows, i, j)) =
                 i < count && j < d ? load(from + i * step + j, d - j, 0) : splat(0);
     }
