@@ -17,13 +17,13 @@
 Backend backend = {BACKEND_NAME, "fp32", 4, 1};
 
 // An OpenMP thread that waits spins for milliseconds, on a core that the thread it waits for may
-// need. Microseconds are as fast. GCC's library reads its settings as it loads, before any code of
+// need. A hundredth of that is as fast. GCC's library reads its settings as it loads, before any code of
 // ours but this. What this adds to the environment would not last, so the program starts again.
 static void spin_briefly(int argc, char **argv, char **environment) {
     (void)argc;
     environ = environment;
     if (getenv("OMP_WAIT_POLICY") || getenv("GOMP_SPINCOUNT") || getenv("KMP_BLOCKTIME")) return;
-    if (setenv("GOMP_SPINCOUNT", "300", 1) || setenv("KMP_BLOCKTIME", "0", 1)) return; // Clang's
+    if (setenv("GOMP_SPINCOUNT", "3000", 1) || setenv("KMP_BLOCKTIME", "0", 1)) return; // Clang's
     execv((const char *)getauxval(AT_EXECFN), argv); // if it fails, threads spin
 }
 __attribute__((used, section(".preinit_array"))) static __auto_type first = spin_briefly;
