@@ -37,15 +37,13 @@ ALWAYS_INLINE void pack(float *to, int height, int width, View x) {
     int whole = x.across == 1 ? x.cols / width * width : 0;
     for (int i = 0; i < x.rows; i++)
         for (int j = 0; j < whole; j += width)
-            for (int v = 0; v < width; v += LANES)
-                store(to + j * height + i * width + v,
-                      load(x.at + i * x.down + j + v, width - v, 0), width - v);
+            memcpy(to + j * height + i * width, x.at + i * x.down + j, width * sizeof *to);
     for (int j = whole; j < x.cols; j++)
         for (int i = 0; i < x.rows; i++)
             to[(j / width * height + i) * width + j % width] = x.at[i * x.down + j * x.across];
 }
 
-// Cache lines that will soon be needed. The inner loop fetches one a run, behind its arithmetic.
+// Cache lines that will soon be needed. The inner loop fetches two a run, behind its arithmetic.
 typedef struct {
     const float **next, **end;
 } Wanted;
@@ -61,7 +59,7 @@ ALWAYS_INLINE void tile(float *c, size_t c_step, float beta, Strided a, const fl
                         Wanted *w) {
     Vec sum[TILE_ROWS][PANEL_VECS] = {0};
     for (int k = 0; k < depth; k += RUN, a.at += RUN * TILE_ROWS, b += RUN * PANEL) {
-        if (w->next < w->end) __builtin_prefetch(*w->next++, 0, 2);
+        EACH(n, 0, 2) if (w->next < w->end) __builtin_prefetch(*w->next++, 0, 2);
         multiply(sum, a, b, 0, TILE_ROWS, 0, RUN);
     }
     EACH(i, 0, TILE_ROWS) {

@@ -5,10 +5,12 @@
 #pragma once
 #include "runtime/cpu.h"
 
-// A register tile is TILE_ROWS rows of one panel: twelve vectors where there are 16 registers to
-// hold them and their operands, and twenty-four on Arm, which has 32.
-#ifdef __aarch64__
+// A register tile is TILE_ROWS rows of one panel. Twelve vectors and their operands fill 16
+// registers. Arm and AVX-512 have 32, and a larger tile loads less for each multiplication.
+#if defined(__aarch64__)
 enum { TILE_ROWS = 6, PANEL_VECS = 4 };
+#elif defined(__AVX512F__)
+enum { TILE_ROWS = 8, PANEL_VECS = 2 };
 #else
 enum { TILE_ROWS = 6, PANEL_VECS = 2 };
 #endif

@@ -53,7 +53,7 @@ NEVER_INLINE void dot_rows(float *s, const float *k, const float *q_t, Extent e)
 }
 
 // sum[query] += p[key][query] v[key], over the keys. sum and v are in panels. A short strip leaves
-// rubbish in up to four more rows of sum.
+// rubbish in the rest of its last tile's rows.
 NEVER_INLINE void add_to_queries(float *sum, const float *p, const float *v, Extent e) {
     Strided a = {p, .row = 1, .col = STRIP, .run = TILE_ROWS * STRIP, .run_length = TILE_ROWS};
     for (int j = 0; j < e.wide; j += PANEL)
