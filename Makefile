@@ -57,7 +57,10 @@ WARNINGS := -Wall -Wextra -Wshadow $(if $(WERROR),-Werror)
 COMMON   := $(DEFINES) $(WARNINGS) $(MPI_CFLAGS) $(CPU_ARCH) $(SANITIZE) -pthread $(CPPFLAGS)
 # No -ffast-math: the order of sums is part of the result. These flags only help the vector code.
 MATH     := -ffp-contract=fast -fno-math-errno -fno-trapping-math -falign-loops=64
-COMPILE_C   := $(CC) -std=c11 $(COMMON) $(MATH) $(OPENMP) $(CFLAGS)
+# Many Xeons decode a loop again on every pass if its jump touches a 32-byte boundary.
+JUMPS    := -Wa,-mbranches-within-32B-boundaries
+JUMPS    := $(shell $(CC) $(JUMPS) -c -x c /dev/null -o /dev/null 2>/dev/null && echo $(JUMPS))
+COMPILE_C   := $(CC) -std=c11 $(COMMON) $(MATH) $(JUMPS) $(OPENMP) $(CFLAGS)
 COMPILE_CXX := $(CXX) -std=c++17 -Itests/emu/include $(COMMON) -Wno-unknown-pragmas \
                -fno-strict-aliasing -Wno-psabi $(CXXFLAGS)
 ifeq ($(BACKEND),cuda)

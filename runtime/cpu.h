@@ -51,6 +51,16 @@ static inline Vec vec_fma(float a, Vec b, Vec sum) {
     return sum;
 }
 
+// The same with *a, which AVX-512 can load in that instruction.
+static inline Vec load_fma(const float *a, Vec b, Vec sum) {
+#if defined(__AVX512F__)
+    __asm__ volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(b), "m"(*a));
+    return sum;
+#else
+    return vec_fma(*a, b, sum);
+#endif
+}
+
 static inline float vec_sum(Vec x) {
     float sum = 0;
     for (int i = 0; i < LANES; i++) sum += x[i];

@@ -17,8 +17,9 @@
 Backend backend = {BACKEND_NAME, "fp32", 4, 1};
 
 // An OpenMP thread that waits spins for milliseconds, on a core that the thread it waits for may
-// need. A hundredth of that is as fast. GCC's library reads its settings as it loads, before any code of
-// ours but this. What this adds to the environment would not last, so the program starts again.
+// need. A hundredth of that is as fast. GCC's library reads its settings as it loads, before any
+// code of ours but this. What this adds to the environment would not last, so the program starts
+// again.
 static void spin_briefly(int argc, char **argv, char **environment) {
     (void)argc;
     environ = environment;

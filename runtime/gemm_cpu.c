@@ -8,9 +8,9 @@
 enum {
     DEPTH = 256, // b is packed [DEPTH][COLS] at a time, which stays in the second-level cache
     COLS = 384,
-    HEIGHT = DEPTH + 1, // of its panels, so that they start in different sets of the cache
-    ROWS = 3 * LINE,    // of a transposed a, packed at once: whole tiles, and whole cache lines
-    RUN = 8,            // terms that are unrolled
+    HEIGHT = DEPTH + 1,   // of its panels, so that they start in different sets of the cache
+    ROWS = 3 * LINE,      // of a transposed a, packed at once: whole tiles, and whole cache lines
+    WIDTH = DEPTH + LINE, // of the rows of any other a, for the same reason as HEIGHT
 };
 _Static_assert(COLS % PANEL == 0 && ROWS % TILE_ROWS == 0 && DEPTH % LINE == 0, "");
 
@@ -32,18 +32,22 @@ static View part(View x, int i, int j, int rows, int cols) {
 
 static View flip(View x) { return (View){x.at, x.across, x.down, x.cols, x.rows}; }
 
-// to[x.cols / width][height][width] = x
+// to[x.cols / width][height][width] = x. If x is transposed, width is a multiple of 4.
 ALWAYS_INLINE void pack(float *to, int height, int width, View x) {
-    int whole = x.across == 1 ? x.cols / width * width : 0;
+    int done = x.across == 1 ? x.cols / width * width : 0;
     for (int i = 0; i < x.rows; i++)
-        for (int j = 0; j < whole; j += width)
+        for (int j = 0; j < done; j += width)
             memcpy(to + j * height + i * width, x.at + i * x.down + j, width * sizeof *to);
-    for (int j = whole; j < x.cols; j++)
+    for (; x.across != 1 && x.rows % 4 == 0 && done + 4 <= x.cols; done += 4)
+        for (int i = 0; i < x.rows; i += 4)
+            transpose4(to + (done / width * height + i) * width + done % width, width,
+                       x.at + done * x.across + i, x.across, 1);
+    for (int j = done; j < x.cols; j++)
         for (int i = 0; i < x.rows; i++)
             to[(j / width * height + i) * width + j % width] = x.at[i * x.down + j * x.across];
 }
 
-// Cache lines that will soon be needed. The inner loop fetches two a run, behind its arithmetic.
+// Cache lines that will soon be needed. The inner loop fetches them behind its arithmetic.
 typedef struct {
     const float **next, **end;
 } Wanted;
@@ -58,9 +62,10 @@ static void want(Wanted *w, View x) {
 ALWAYS_INLINE void tile(float *c, size_t c_step, float beta, Strided a, const float *b, int depth,
                         Wanted *w) {
     Vec sum[TILE_ROWS][PANEL_VECS] = {0};
-    for (int k = 0; k < depth; k += RUN, a.at += RUN * TILE_ROWS, b += RUN * PANEL) {
-        EACH(n, 0, 2) if (w->next < w->end) __builtin_prefetch(*w->next++, 0, 2);
-        multiply(sum, a, b, 0, TILE_ROWS, 0, RUN);
+    ROLLED for (int k = 0; k < depth; k += TERMS, a.at += TERMS * a.col, b += TERMS * PANEL) {
+        EACH(n, 0, TERMS / 4)
+            if (w->next < w->end) __builtin_prefetch(*w->next++, 0, 2);
+        multiply(sum, a, b, 0, TILE_ROWS, 0, TERMS);
     }
     EACH(i, 0, TILE_ROWS) {
         EACH(v, 0, PANEL_VECS) {
@@ -71,14 +76,13 @@ ALWAYS_INLINE void tile(float *c, size_t c_step, float beta, Strided a, const fl
     }
 }
 
-// A run of a is [TILE_ROWS][RUN], or else its transpose. Each has its own code, with constant
-// strides.
+// a is [depth][TILE_ROWS] or [TILE_ROWS][WIDTH]. Each has its own code, with constant strides.
 NEVER_INLINE void either_tile(float *c, size_t c_step, float beta, const float *a, bool transposed,
                               const float *b, int depth, Wanted *restrict w) {
     if (transposed)
         tile(c, c_step, beta, (Strided){a, .row = 1, .col = TILE_ROWS}, b, depth, w);
     else
-        tile(c, c_step, beta, (Strided){a, .row = RUN, .col = 1}, b, depth, w);
+        tile(c, c_step, beta, (Strided){a, .row = WIDTH, .col = 1}, b, depth, w);
 }
 
 // The same for a row of tiles. One that the edge of c cuts short is worked on in a copy.
@@ -100,7 +104,7 @@ static void tiles(View c, float beta, const float *a, bool transposed, const flo
 // The same, for at most DEPTH terms and COLS columns. The copies are padded with zeros.
 static void block(View c, float beta, View a, View b) {
     _Alignas(64) float left[ROWS * DEPTH] = {0}, right[HEIGHT * COLS];
-    if (b.rows % RUN || b.cols % PANEL)
+    if (b.rows % TERMS || b.cols % PANEL)
         memset(right, 0, HEIGHT * round_up(b.cols, PANEL) * sizeof *right);
     pack(right, HEIGHT, PANEL, b);
     bool transposed = a.across != 1;
@@ -115,7 +119,8 @@ static void block(View c, float beta, View a, View b) {
         if (transposed)
             pack(left, DEPTH, TILE_ROWS, flip(in));
         else
-            pack(left, TILE_ROWS, RUN, in);
+            for (int r = 0; r < in.rows; r++)
+                memcpy(left + r * WIDTH, in.at + r * in.down, in.cols * sizeof *left);
         for (int r = 0; r < out.rows; r += TILE_ROWS)
             tiles(part(out, r, 0, TILE_ROWS, COLS), beta, left + r * DEPTH, transposed, right,
                   a.cols, &w);

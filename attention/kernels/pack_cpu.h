@@ -137,8 +137,9 @@ static void transpose(const Tiles *t, float *to, float *from, Queries qs, float 
     for (int i = 0; i < qs.padded; i += PANEL)
         for (int j = 0; j < t->wide; j += PANEL, to += PANEL * PANEL) {
             const float *square = in_panels(from, QUERIES, i, j);
-            for (int a = 0; a < PANEL; a++)
-                for (int b = 0; b < PANEL; b++) to[a * PANEL + b] = scale * square[b * PANEL + a];
+            for (int a = 0; a < PANEL; a += 4)
+                for (int b = 0; b < PANEL; b += 4)
+                    transpose4(to + a * PANEL + b, PANEL, square + b * PANEL + a, PANEL, scale);
         }
 }
 

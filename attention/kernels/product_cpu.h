@@ -13,7 +13,7 @@ _Static_assert(STRIP % TILE_ROWS == 0 && KEYS % TILE_ROWS == 0 && QUERIES % STRI
 // tiles, and depth is whole runs. Meanwhile what the caller needs `next` is drawn into the cache.
 ALWAYS_INLINE void product(float *c, int c_step, Strided a, const float *b, int rows, int depth,
                            bool add, const float *next) {
-    const int n = a.run_length;
+    const int n = MIN(a.run_length, TERMS);
     for (; rows > 0; rows -= TILE_ROWS, c += TILE_ROWS * c_step, a.at += TILE_ROWS * a.row) {
         Vec sum[TILE_ROWS][PANEL_VECS];
         EACH(i, 0, TILE_ROWS) {
@@ -21,11 +21,12 @@ ALWAYS_INLINE void product(float *c, int c_step, Strided a, const float *b, int 
         }
         Strided left = a;
         const float *right = b;
-        for (; right < b + (depth - n) * PANEL; left.at += a.run, right += n * PANEL) {
-            __builtin_prefetch(next += PANEL);
+        ROLLED for (int k = n; k < depth; k += n, right += n * PANEL) {
+            __builtin_prefetch(next += LINE);
             multiply(sum, left, right, 0, TILE_ROWS, 0, n);
+            left.at += n * a.col;
+            if (k % a.run_length == 0) left.at += a.run - a.run_length * a.col;
         }
-        __builtin_prefetch(next += PANEL);
         multiply(sum, left, right, 0, TILE_ROWS, 0, n - 4);
         // A whole tile's stores at once would stall Zen 3 for 28 cycles, so halves finish in turn.
         EACH(half, 0, 2) {
