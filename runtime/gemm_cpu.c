@@ -103,7 +103,10 @@ static void tiles(View c, float beta, const float *a, bool transposed, const flo
 
 // The same, for at most DEPTH terms and COLS columns. The copies are padded with zeros.
 static void block(View c, float beta, View a, View b) {
-    _Alignas(64) float left[ROWS * DEPTH] = {0}, right[HEIGHT * COLS];
+    static _Thread_local float *copies; // too large for the stack that OMP_STACKSIZE may leave
+    if (!copies) copies = device_alloc((ROWS * DEPTH + HEIGHT * COLS) * sizeof *copies);
+    float *left = copies, *right = copies + ROWS * DEPTH;
+    memset(left, 0, ROWS * DEPTH * sizeof *left);
     if (b.rows % TERMS || b.cols % PANEL)
         memset(right, 0, HEIGHT * round_up(b.cols, PANEL) * sizeof *right);
     pack(right, HEIGHT, PANEL, b);

@@ -1,10 +1,10 @@
-"""How long the CPU's threads spin when they wait, as the OpenMP library itself reports it."""
+"""The CPU's threads under OpenMP's settings. The library itself reports how long they spin."""
 
 import re
 import subprocess
 
 import pytest
-from harness import ENV, command
+from harness import ENV, command, read_log, train, write_text
 
 SETTINGS = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME")
 
@@ -27,3 +27,13 @@ def test_the_user_s_own_setting_holds():
     assert spinning(GOMP_SPINCOUNT="77", KMP_BLOCKTIME="77") == [77]
     assert spinning(OMP_WAIT_POLICY="passive") == [0]
     assert spinning(OMP_WAIT_POLICY="active")[0] > 1_000_000
+
+
+def test_a_small_stack_is_enough(tmp_path):
+    write_text(tmp_path / "text.txt")
+    flags = f"--data {tmp_path}/text.txt --seq-len 512 --steps 2 --threads 3"
+    losses = []
+    for size in ("64K", "8M"):
+        train(f"{flags} --out {tmp_path}/{size}", env={"OMP_STACKSIZE": size})
+        losses.append([line["loss"] for line in read_log(tmp_path / size)])
+    assert len(losses[0]) == 2 and losses[0] == losses[1]
