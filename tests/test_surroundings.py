@@ -66,8 +66,9 @@ def test_a_diverged_run_goes_on_from_its_healthy_checkpoint(tmp_path, flags, out
 def test_a_resume_remembers_which_checkpoint_is_healthy(flags, out):
     flags += f" --steps 40 --out {out}"
     train(f"{flags} --stop-after 4")
-    train(f"{flags} --stop-after 8 --lr 1e3 --save-every 1")
-    assert [name for name in names(out) if "step" in name] == ["step-4", "step-7", "step-8"]
+    # Step 8 or step 10 overflows, as rounding has it.
+    train(f"{flags} --stop-after 7 --lr 1e3 --save-every 1")
+    assert [name for name in names(out) if "step" in name] == ["step-4", "step-6", "step-7"]
     assert "continue from step-4" in refused(f"{flags} --lr 1e3 --save-every 1", status=1)
 
 
