@@ -5,11 +5,13 @@ import json
 import subprocess
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-sys.modules["kernels"] = None  # optional, and made for version 5 alone
+if version("transformers").startswith("4."):
+    sys.modules["kernels"] = None  # version 5 installs and needs one that version 4 cannot use
 import transformers  # noqa: E402
 
 ROOT = Path(__file__).resolve().parents[2]
