@@ -445,11 +445,12 @@ static double exact_rate(const Schedule *s, int step) {
 }
 
 // PyTorch's AdamW after its clip_grad_norm_, on gradients whose norm starts at 4 and halves.
-static void optimizer_case(Schedule schedule) {
+static void optimizer_case(FamilyName family, Schedule schedule) {
     case_begin("optimizer: %d steps, warmup %d, decay %g, clip %g", schedule.steps, schedule.warmup,
                schedule.weight_decay, schedule.grad_clip);
     Config config = small_config(usual_heads());
     config.tied = false;
+    config.family = family;
     Params p = params_describe(&config);
     Memory memory = {.allocate = true};
     params_reserve(&p, true, &memory);
@@ -458,7 +459,7 @@ static void optimizer_case(Schedule schedule) {
     set_floats(p.state[MASTER], w, p.count);
     for (const Tensor *t = p.tensors; t < p.tensors + p.tensor_count; t++)
         for (size_t i = 0; i < size_of(t); i++)
-            keeps_size[t->offset + i] = !!strstr(t->name, "norm");
+            keeps_size[t->offset + i] = strstr(t->name, "norm") || strstr(t->name, "bias");
 
     for (int step = 1; step <= schedule.steps; step++) {
         double *g = random_weights(&p), lr = exact_rate(&schedule, step), norm = ldexp(8, -step);
@@ -487,9 +488,9 @@ static void optimizer_case(Schedule schedule) {
 }
 
 static void test_optimizer(void) {
-    optimizer_case((Schedule){6, 2, 0.01, 0.002, 0.1, 1});
-    optimizer_case((Schedule){4, 0, 0.01, 0.001, 0.5, 0});
-    optimizer_case((Schedule){3, 3, 0.01, 0.001, 0, 0.1});
+    optimizer_case(QWEN2, (Schedule){6, 2, 0.01, 0.002, 0.1, 1});
+    optimizer_case(QWEN3, (Schedule){4, 0, 0.01, 0.001, 0.5, 0});
+    optimizer_case(LLAMA, (Schedule){3, 3, 0.01, 0.001, 0, 0.1});
 }
 
 int main(int argc, char **argv) {
