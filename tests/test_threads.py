@@ -4,7 +4,8 @@ import re
 import subprocess
 
 import pytest
-from harness import ENV, command, read_log, train, write_text
+from harness import ENV, command, train
+from test_checkpoints import assert_same_run, logged_steps
 
 SETTINGS = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME")
 
@@ -29,11 +30,9 @@ def test_the_user_s_own_setting_holds():
     assert spinning(OMP_WAIT_POLICY="active")[0] > 1_000_000
 
 
-def test_a_small_stack_is_enough(tmp_path):
-    write_text(tmp_path / "text.txt")
-    flags = f"--data {tmp_path}/text.txt --seq-len 512 --steps 2 --threads 3"
-    losses = []
+def test_a_small_stack_is_enough(tmp_path, text):
+    flags = f"--data {text} --seq-len 512 --steps 2 --threads 3"
     for size in ("64K", "8M"):
         train(f"{flags} --out {tmp_path}/{size}", env={"OMP_STACKSIZE": size})
-        losses.append([line["loss"] for line in read_log(tmp_path / size)])
-    assert len(losses[0]) == 2 and losses[0] == losses[1]
+    assert logged_steps(tmp_path / "64K") == 2
+    assert_same_run(tmp_path / "64K", tmp_path / "8M")
