@@ -41,7 +41,10 @@ typedef struct {
     float *head_dkv;  // [keys][heads][2][head_dim], for each query head's terms of dK and dV
     const real *dout; // [rows][heads][head_dim]
     const float *lse, *delta; // [rows][heads]; lse is the final one, over all blocks
+    int *counters;            // [flash_counters(h)] scratch, by which a GPU's blocks take turns
 } BackwardArgs;
+enum { TURNS_PER_HEAD = 512 };
+static inline int flash_counters(Heads h) { return 1 + h.heads * TURNS_PER_HEAD; }
 void flash_backward(BackwardArgs args, Block block);
 
 // ---- Small kernels around those: kernels/glue_cpu.c or kernels/glue_cuda.cu ----

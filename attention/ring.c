@@ -27,8 +27,11 @@ void ring_reserve(Ring *ring, const Split *split, Heads h, bool backward, Memory
     TAKE(memory, ring->spans, steps * held, split->layout.shard_rows);
     if (ring->spans) ring->host_spans = host_alloc(spans_at(ring, 0, steps), sizeof(Span));
     TAKE_REALS(memory, ring->kv_slots, split->ring.size > 1 ? held + 1 : 0, size.kv);
-    TAKE(memory, ring->head_dkv, backward * ring->piece, h.heads * 2 * h.head_dim);
-    TAKE(memory, ring->dkv_sums, backward * (held + (split->ring.size > 1)), size.kv);
+    if (!backward) return;
+    int sum_slots = split->ring.size > 1 ? held + 1 : held;
+    TAKE(memory, ring->head_dkv, ring->piece, h.heads * 2 * h.head_dim);
+    TAKE(memory, ring->dkv_sums, sum_slots, size.kv);
+    if (backend.is_gpu) TAKE(memory, ring->counters, flash_counters(h), 1);
 }
 
 // Positions, layouts and documents matter only here. The schedules below see just the spans.
@@ -105,7 +108,7 @@ void ring_backward(Ring *ring, real *dq, real *dkv, const real *dout, const floa
                 Span piece = {key, MIN(key + ring->piece, rows)};
                 flash_backward((BackwardArgs){piece, ring->by_query + j * size.q, ring->head_dkv,
                                               dout + j * size.q, lse + j * size.lse,
-                                              delta + j * size.lse},
+                                              delta + j * size.lse, ring->counters},
                                block_at(ring, q, &keys, j, step));
                 if (j == 0) comm_wait(); // only the first shard's sum comes from another rank
                 flash_fold(conveyor_shard(&sums, j, step), ring->head_dkv, piece, ring->h);

@@ -15,6 +15,7 @@ typedef struct {
     int piece;        // the most keys that the backward kernel takes at once
     float *head_dkv;  // [piece][heads][2][head_dim] their share of dK and dV
     float *dkv_sums;  // [held_shards + 1] shards of dK/dV, as they add up
+    int *counters;    // scratch for a GPU's backward kernel
 } Ring;
 
 // The caller supplies by_query, which is free for other uses between the calls below.

@@ -3,6 +3,7 @@
 Backend backend = {BACKEND_NAME, true, true};
 
 cudaStream_t compute_stream, transfer_stream;
+size_t block_shared_bytes;
 static cudaStream_t copy_stream;
 static cudaEvent_t event;
 
@@ -62,6 +63,7 @@ Device device_open(int) {
              "`make BACKEND=cpu train` builds ./train for the CPU",
              properties.name, world.host);
     capability = 10 * properties.major + properties.minor;
+    block_shared_bytes = properties.sharedMemPerBlockOptin;
     CUDA(cudaSetDevice(gpu));
     // A transfer's few blocks must not queue behind the thousands of the kernel that it overlaps.
     CUDA(cudaDeviceGetStreamPriorityRange(&least, &greatest));

@@ -13,7 +13,8 @@ extern cudaStream_t compute_stream, transfer_stream;
 
 // What is put on `stream` from now on waits for all that is on `other` so far. The host goes on.
 void follow(cudaStream_t stream, cudaStream_t other);
-void gemm_open(); // sets up cuBLAS
+void gemm_open();                 // sets up cuBLAS
+extern size_t block_shared_bytes; // the most shared memory that a block may have on this GPU
 
 extern const char *device_advice; // ends the message of any failed call
 #define CUDA(call) check_cuda(call, #call)
@@ -56,13 +57,15 @@ struct Eight {
 };
 
 __device__ inline float widen(bf16 x) { return __uint_as_float((uint32_t)x.bits << 16); }
+__device__ inline float low_half(uint32_t pair) { return __uint_as_float(pair << 16); }
+__device__ inline float high_half(uint32_t pair) { return __uint_as_float(pair & 0xffff0000); }
 
 __device__ inline Eight unpack(uint4 bits) {
     uint32_t pairs[4] = {bits.x, bits.y, bits.z, bits.w};
     Eight e;
     for (int i = 0; i < 4; i++) {
-        e[2 * i] = __uint_as_float(pairs[i] << 16);
-        e[2 * i + 1] = __uint_as_float(pairs[i] & 0xffff0000);
+        e[2 * i] = low_half(pairs[i]);
+        e[2 * i + 1] = high_half(pairs[i]);
     }
     return e;
 }

@@ -67,3 +67,37 @@ __device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, u
                  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
+
+// ---- Between blocks ----
+
+// *to += x. The memory system does the add, so the thread need not wait for *to.
+__device__ inline void add_to_global(float *to, float x) {
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x) : "memory");
+}
+
+// A counter in global memory orders the work of two blocks. A thread that reads an increment also
+// sees what the other block wrote before it.
+__device__ inline int counter_read(const int *counter) {
+    int value;
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+    return value;
+}
+
+__device__ inline void counter_increment(int *counter) {
+    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+__device__ inline uint32_t slow_clock() { // ticks every 4.3 seconds
+    uint32_t ticks;
+    asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(ticks));
+    return ticks;
+}
+
+// After half a minute it traps, where a GPU would otherwise hang. brkpt assembles to the same
+// BPT.TRAP as trap, but with a trap ptxas holds all warpgroups to the registers they start with.
+template <typename Done>
+__device__ inline void spin_until(Done done) {
+    if (done()) return;
+    for (uint32_t start = slow_clock(); !done();)
+        if (slow_clock() - start > 7) asm volatile("brkpt;");
+}

@@ -16,21 +16,6 @@ __device__ inline void grow_registers() {
 
 // ---- Waiting ----
 
-__device__ inline uint32_t slow_clock() { // ticks every 4.3 seconds
-    uint32_t ticks;
-    asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(ticks));
-    return ticks;
-}
-
-// After half a minute it traps, where a GPU would otherwise hang. brkpt assembles to the same
-// BPT.TRAP as trap, but with a trap ptxas holds all warpgroups to the registers they start with.
-template <typename Done>
-__device__ inline void spin_until(Done done) {
-    if (done()) return;
-    for (uint32_t start = slow_clock(); !done();)
-        if (slow_clock() - start > 7) asm volatile("brkpt;");
-}
-
 // An mbarrier counts arrivals and expected bytes. When all have come, its phase ends.
 typedef uint64_t Barrier;
 
@@ -62,21 +47,6 @@ __device__ inline bool barrier_passed(Barrier *b, unsigned parity) {
     return passed;
 }
 
-// A counter in global memory orders the work of two blocks, that of the TMA included.
-__device__ inline int counter_read(const int *counter) {
-    int value;
-    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];\n"
-                 "fence.proxy.async.global;"
-                 : "=r"(value)
-                 : "l"(counter)
-                 : "memory");
-    return value;
-}
-
-__device__ inline void counter_increment(int *counter) {
-    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
-}
-
 // ---- The TMA: one thread moves a box of a tensor, which a map describes ----
 
 // Elements outside the tensor arrive as zeros. All of the box's bytes count at the barrier.
@@ -104,6 +74,11 @@ __device__ inline void tma_add_wait() {
 // The TMA and wgmma reach shared memory by another path, and see a thread's stores only after this.
 __device__ inline void proxy_fence() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Likewise, the TMA's adds come after what this thread has learnt from a counter only after this.
+__device__ inline void global_proxy_fence() {
+    asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
 // The opposite of ldmatrix.

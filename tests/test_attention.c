@@ -120,7 +120,8 @@ static void late_case(int lead, int rows, Heads h, const char *patterns, bool ex
     lse = UPLOAD(floats, want.lse, lse_count);
     for (b = 0; b < blocks; b++) {
         float *dkv = device_poison(2 * (q_lead + q_count) * sizeof *dkv);
-        BackwardArgs args = {{0}, dq, dkv, UPLOAD(operands, dout, q_count), lse, delta};
+        int *counters = device_poison(flash_counters(h) * sizeof *counters);
+        BackwardArgs args = {{0}, dq, dkv, UPLOAD(operands, dout, q_count), lse, delta, counters};
         for (int end = lead + rows; args.keys.hi < end;) {
             args.keys = (Span){args.keys.hi, MIN(args.keys.hi + (piece ?: end), end)};
             args.head_dkv = dkv + (size_t)args.keys.lo * h.heads * 2 * h.head_dim;
@@ -145,6 +146,7 @@ static void test_pipes(void) {
     flash_case(650, (Heads){1, 1, 64}, "f", false);
     flash_case(530, (Heads){1, 1, 128}, "c", false);
     flash_case(420, (Heads){2, 1, 64}, "gc", false);
+    flash_case(390, (Heads){1, 1, 32}, "f", false);
 }
 
 // On a GPU, sums start again every 16k rows, and that many rows make heads run in several groups.

@@ -70,10 +70,15 @@ static void long_case(bool many_keys) {
                    device_copy(spans, LONG * sizeof *spans),
                    spans};
     float *got_dkv = device_poison(2 * count * sizeof *got_dkv);
-    flash_backward(
-        (BackwardArgs){
-            {0, LONG}, got_dq, got_dkv, upload_reals(dout, count), upload_floats(lse, LONG), delta},
-        block);
+    int *counters = device_poison(flash_counters(h) * sizeof *counters);
+    flash_backward((BackwardArgs){{0, LONG},
+                                  got_dq,
+                                  got_dkv,
+                                  upload_reals(dout, count),
+                                  upload_floats(lse, LONG),
+                                  delta,
+                                  counters},
+                   block);
     if (many_keys) {
         device_fill(got_lse, -INFINITY, LONG);
         flash_forward(got_out, got_lse, block);

@@ -23,6 +23,7 @@ typedef struct {
     Block calls[CALLS];
     const real *dout;
     float *delta, *head_dkv;
+    int *counters;
     float *results; // on the device. Here and in the host's copies, result r starts at r * count.
     size_t result_bytes;
 } Trial;
@@ -58,6 +59,7 @@ static void set_up(Trial *t, int sms, int head_dim) {
     t->result_bytes = (LSE * t->count + t->vectors) * sizeof(float);
     t->results = memory_take(&t->memory, t->result_bytes);
     TAKE(&t->memory, t->head_dkv, t->count, 2);
+    TAKE(&t->memory, t->counters, flash_counters(t->h), 1);
     TAKE(&t->memory, t->delta, t->vectors, 1);
     device_upload(t->delta, random_input(t, DELTA, t->vectors), t->vectors * sizeof(float));
     t->dout = random_reals(t, DOUT);
@@ -77,7 +79,8 @@ static void run_kernels(const Trial *t, float *got) {
     device_zero(t->results, t->result_bytes);
     device_fill(lse, -INFINITY, t->vectors);
     for (int call = 0; call < CALLS; call++) flash_forward(t->results, lse, t->calls[call]);
-    BackwardArgs args = {{0}, t->results + DQ * t->count, t->head_dkv, t->dout, lse, t->delta};
+    float *dq = t->results + DQ * t->count;
+    BackwardArgs args = {{0}, dq, t->head_dkv, t->dout, lse, t->delta, t->counters};
     int piece = MAX(t->rows / 128, 1) * 128; // which leaves the ragged tile to a second one
     for (int call = 0; call < CALLS; call++)
         for (int key = 0; key < t->rows; key += piece) {

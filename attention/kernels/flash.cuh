@@ -32,42 +32,24 @@ struct Launch {
 };
 
 // row_bytes is what streams past for each row of a query head.
-inline Launch launch_of(Block b, int first, int end, int row_bytes) {
+inline Launch launch_of(Block b, int first, int row_bytes) {
     int together = MAX(1, (32 << 20) / row_bytes / MIN(b.rows, STRETCH));
-    Span stretch = {first, MIN(first + STRETCH, end)};
+    Span stretch = {first, MIN(first + STRETCH, b.rows)};
     return {b, stretch, {0, 0}, 0, 1 / sqrtf(b.h.head_dim), MIN(together, b.h.heads)};
 }
 
 // Calls f with a launch for each stretch of the keys, of only the tiles of queries that see it.
 // With documents or a sliding window, most tiles do not.
 template <typename F>
-void for_each_key_stretch(Block b, Span keys, int tile_rows, F f) {
+void for_each_key_stretch(Block b, int tile_rows, F f) {
     const Span *spans = b.host_spans, *end = spans + b.rows;
     int row_bytes = MAX(1, 4 * b.h.head_dim * b.h.kv_heads / b.h.heads); // K and V are shared
-    for (int first = keys.lo; first < keys.hi; first += STRETCH) {
-        Launch l = launch_of(b, first, keys.hi, row_bytes);
+    for (int first = 0; first < b.rows; first += STRETCH) {
+        Launch l = launch_of(b, first, row_bytes);
         auto lo = std::partition_point(spans, end, [&](Span s) { return s.hi <= l.stretch.lo; });
         auto hi = std::partition_point(spans, end, [&](Span s) { return s.lo < l.stretch.hi; });
         l.tiles = {int(lo - spans) / tile_rows, (int)ceil_div(hi - spans, tile_rows)};
         if (lo < hi) f(l);
-    }
-}
-
-// Likewise for each stretch of queries, with the tiles of keys that it sees. Keys that no query
-// sees need gradients of zero, so a launch also takes the tiles that those before it have passed
-// over, and the last launch takes all that are left.
-template <typename F>
-void for_each_query_stretch(Block b, Span keys, int tile_rows, int row_bytes, F f) {
-    for (int first = 0, written = keys.lo / tile_rows; first < b.rows; first += STRETCH) {
-        Launch l = launch_of(b, first, b.rows, row_bytes);
-        int lo = std::clamp(b.host_spans[first].lo, keys.lo, keys.hi);
-        int hi = std::clamp(b.host_spans[l.stretch.hi - 1].hi, keys.lo, keys.hi);
-        bool last = l.stretch.hi == b.rows;
-        if (lo == hi && !last) continue; // these queries see none of the keys
-        l.tiles = {MIN(lo / tile_rows, written), (int)ceil_div(last ? keys.hi : hi, tile_rows)};
-        l.written = written;
-        written = l.tiles.hi;
-        f(l);
     }
 }
 
@@ -79,19 +61,19 @@ struct HeadRows {
     DEVICE T *row(unsigned i) const { return first + (size_t)i * (unsigned)stride; }
 };
 
-enum Order { FIRST_TO_LAST, LAST_TO_FIRST }; // in which a launch takes a head's tiles
+enum Part { KEY, VALUE }; // of a row of K/V, or of its gradient
 
-// The n-th piece of a launch's work: one tile of one head.
+// The n-th piece of a launch's work: one tile of one head. A head's tiles go from last to first.
 struct Task {
     const Block &b;
     int head, kv_head, tile;
 
-    DEVICE Task(const Launch &l, int n, Order order) : b(l.b) {
+    DEVICE Task(const Launch &l, int n) : b(l.b) {
         int tiles = l.tiles.hi - l.tiles.lo;
         int first = n / tiles / l.together * l.together, heads = min(l.together, b.h.heads - first);
         n -= first * tiles;
         head = first + n % heads;
-        tile = order == FIRST_TO_LAST ? l.tiles.lo + n / heads : l.tiles.hi - 1 - n / heads;
+        tile = l.tiles.hi - 1 - n / heads;
         kv_head = head / (b.h.heads / b.h.kv_heads);
     }
 
@@ -121,6 +103,14 @@ struct WarpTile {
     DEVICE void each(F f) {
         UNROLL for (int r = 0; r < MY_ROWS; r++) {
             UNROLL for (int c = 0; c < MY_COLS; c++) f(at(r, c), r, c);
+        }
+    }
+
+    // Calls f(element, its right neighbour, r, c) for every second column.
+    template <typename F>
+    DEVICE void each_pair(F f) {
+        UNROLL for (int r = 0; r < MY_ROWS; r++) {
+            UNROLL for (int c = 0; c < MY_COLS; c += 2) f(at(r, c), at(r, c + 1), r, c);
         }
     }
 
@@ -259,16 +249,3 @@ struct OnlineSoftmax {
         }
     }
 };
-
-// For a warp's keys from `first` on. A tile's first launch writes them, and later ones add to them.
-template <int M, int D>
-DEVICE void merge_dkv(const BackwardArgs &g, const Launch &l, const Task &task, int first,
-                      WarpTile<M, D> &dk, float dk_scale, WarpTile<M, D> &dv) {
-    UNROLL for (int r = 0; r < M / 8; r++) {
-        int row = first + dk.row(r);
-        if (row >= l.b.rows) continue;
-        float *to = task.of(g.head_dkv, 2 * D).row(row - g.keys.lo);
-        float keep = task.tile < l.written;
-        dk.merge_row(to, r, keep, dk_scale), dv.merge_row(to + D, r, keep, 1);
-    }
-}

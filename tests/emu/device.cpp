@@ -29,6 +29,16 @@ const char *cudaGetErrorString(cudaError_t error) {
 }
 
 int emu::architecture() { return (int)setting("EMU_ARCH", 86); }
+
+size_t emu::block_shared_limit() {
+    switch (architecture()) {
+    case 80: return 163 << 10;
+    case 90:
+    case 100: return 227 << 10;
+    default: return 99 << 10;
+    }
+}
+
 static int device_count() { return (int)emu::setting("EMU_GPUS", 8); }
 
 static cudaError_t find_device(int device) {
@@ -59,7 +69,7 @@ cudaError_t cudaSetDevice(int device) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     CUDA_CALL;
     *properties = {"emulated GPU", emu::architecture() / 10, emu::architecture() % 10,
-                   (int)emu::setting("EMU_SMS", 1)};
+                   (int)emu::setting("EMU_SMS", 1), emu::block_shared_limit()};
     return find_device(device);
 }
 

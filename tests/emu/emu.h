@@ -21,6 +21,7 @@ double now();                                             // in seconds
 
 extern int current_device;
 int architecture();                    // the compute capability, as in 86 or 90
+size_t block_shared_limit();           // in bytes, as GPUs of that capability have it
 cudaError_t report(cudaError_t error); // keeps it for cudaGetLastError
 
 // Opens a call that returns `error` when EMU_FAIL says so, and holds the device until it returns.

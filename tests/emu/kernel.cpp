@@ -1,11 +1,14 @@
 // Kernels, with a fibre for each thread. Blocks start in a random order. Each warp runs as far from
 // the others as it legally can: to a barrier, or until it waits for something. Up to four blocks
-// are resident, and once one waits, the others may overtake it.
+// are resident. The others may overtake a block when it waits, or when one of its warps has come to
+// a barrier.
 #include <dlfcn.h>
 #include <stdio.h>
 
+#include <algorithm>
 #include <map>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "emu.h"
@@ -17,6 +20,7 @@ namespace emu {
 
 constexpr int MAX_THREADS = 1024;
 constexpr size_t STACK_BYTES = 256 << 10;
+constexpr int GIVE_WAY_ONCE_IN = 24; // runs of a warp
 constexpr size_t PLAIN_SHARED = 48 << 10;
 
 struct Thread {
@@ -44,6 +48,7 @@ static Block blocks[RESIDENT];
 static Thread *threads, *running; // of the resident block
 static uint64_t changes = 1;
 static bool any_parked; // in this round of a warp
+static bool signalled;  // the running block has just incremented a counter
 static Fibre scheduler;
 static const void *running_kernel;
 static const std::function<void()> *running_body;
@@ -181,22 +186,29 @@ static void begin_block(int place, unsigned number, size_t shared_bytes) {
     tma_begin_block(shared_bytes);
 }
 
-// Runs a block until it ends, or some warp waits. Returns false if it is stuck.
-static bool run_block(Block &block) {
+enum Outcome { STUCK, MOVED, GAVE_WAY };
+
+// Runs a block until it ends, some warp waits, or it gives way. It gives way now and then, and
+// always after it has signalled to other blocks, so that they act before its other warps do.
+static Outcome run_block(Block &block) {
     for (;; release_warps(block)) {
         bool moved = false, all_arrived = true;
         for (bool lazy : {false, true})
-            for (unsigned warp : block.warps)
-                if ((warp / 4 == block.lazy_group) == lazy && !(lazy && moved && any_parked))
-                    moved |= run_warp(block, warp);
+            for (unsigned warp : block.warps) {
+                if ((warp / 4 == block.lazy_group) != lazy || (lazy && moved && any_parked))
+                    continue;
+                if (!run_warp(block, warp)) continue;
+                moved = true;
+                if (std::exchange(signalled, false) || draw(GIVE_WAY_ONCE_IN) == 0) return GAVE_WAY;
+            }
         for (unsigned warp : block.warps) all_arrived &= block.arrived[warp];
-        if (!all_arrived) return moved || tma_land_one();
+        if (!all_arrived) return moved || tma_land_one() ? MOVED : STUCK;
         for (unsigned warp : block.warps) require_same_place(0, warp * WARP);
         if (threads[0].site.file == KERNEL_END.file) break;
     }
     shared_end_block(), tma_end_block(), wgmma_end_block();
     block.live = false;
-    return true;
+    return MOVED;
 }
 
 [[noreturn]] static void report_deadlock() {
@@ -222,7 +234,10 @@ static void run_grid(dim3 grid, size_t shared_bytes) {
             if (!blocks[place].live && waiting.empty()) continue;
             if (!blocks[place].live)
                 begin_block(place, waiting.back(), shared_bytes), waiting.pop_back(), live++;
-            moved = run_block(enter(place));
+            Outcome outcome = run_block(enter(place));
+            moved = outcome != STUCK;
+            if (outcome == GAVE_WAY)
+                std::rotate(places.begin() + i, places.begin() + i + 1, places.end());
             live -= !blocks[place].live;
         }
         if (!moved) report_deadlock();
@@ -258,9 +273,15 @@ void launch(cudaStream_t stream, const void *kernel, dim3 grid, int block_thread
 
 void __syncthreads(emu::Site site) { emu::meet(nullptr, nullptr, site); }
 
+void counter_increment(int *counter) {
+    ++*counter;
+    emu::note_change();
+    emu::signalled = true;
+}
+
 cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute, int value) {
     CUDA_CALL;
-    int most = emu::architecture() == 90 ? 227 : 99; // else the least of any GPU that we support
+    int most = emu::block_shared_limit() >> 10;
     if (value > most << 10)
         emu::fault("a kernel asks for %d bytes of shared memory, past %d KiB", value, most);
     emu::shared_limits[kernel] = value;

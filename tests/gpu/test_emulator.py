@@ -9,7 +9,8 @@ PROGRAM = "tests/emu_selftest"
 FAULT, WRONG = 70, 1  # exit statuses: the emulator objects, or the program finds a wrong result
 UNREACHED = "some thread never reaches"
 
-RIGHT = "launch memory lambda block block_order warp rounding tensor_core streams host_buffers gemm"
+RIGHT = "launch memory lambda block block_order turns warp rounding tensor_core streams"
+RIGHT += " host_buffers gemm"
 
 # Reported under any seed. None stands for a wrong result.
 FLAWS = {
@@ -62,6 +63,8 @@ RACES = [
     "block no_second_barrier",
     "block late_wait",
     "block_order assumed",
+    "turns no_wait",
+    "turns passed_early",
     "streams side_does_not_wait",
     "streams main_does_not_wait",
     "streams default_stream",

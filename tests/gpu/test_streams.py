@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from itertools import product
 
 import pytest
 from harness import BACKENDS, REFERENCE, SMALL, read_log, refused, run, train
@@ -37,6 +38,18 @@ def test_attention_kernels_ignore_the_warp_order_and_have_no_bank_conflicts():
     )
     assert all(f" of {head_dim}," in first for head_dim in (32, 64, 128))
     assert re.fullmatch(r"emu: 0 bank conflicts in [1-9]\d* passes\n", first.removeprefix(second))
+
+
+def test_dq_has_one_hash_in_any_order_of_blocks_and_with_either_shape_of_tile():
+    """At head size 128, an A100 takes larger tiles than a card with 99 KiB, and so loads less."""
+    hashes, loads = set(), {}
+    for arch, seed in product(("80", "86"), "012"):
+        env = {"EMU_ARCH": arch, "EMU_SEED": seed, "EMU_BANKS": "2"}
+        output = run("tests/test_attention", "small pipes", "emu", env=env).stdout
+        hashes.add(re.search(r"^[1-9]\d* cases, 0 failed .* hash (\w+)$", output, re.M)[1])
+        loads[arch] = int(re.search(r"0 bank conflicts in (\d+) passes", output)[1])
+    assert len(hashes) == 1, f"{len(hashes)} hashes"
+    assert loads["80"] < loads["86"]
 
 
 @pytest.mark.parametrize(

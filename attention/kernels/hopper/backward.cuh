@@ -1,14 +1,10 @@
-// The backward pass on Hopper: one pass of five products. A block owns 128 keys of one query head,
-// with their dK and dV in its two consumers' registers, and queries stream past in tiles of M.
-// Keys are the rows and queries the columns, so the tiles are P^T and dS^T.
-//
-// dQ sums over keys, and so over blocks. Float sums depend on their order, so each tile of queries
-// has a counter, and the blocks take turns to add: from the last of its keys to the first. Under a
-// causal mask that is also the order in which they get there.
+// The backward pass on Hopper: one pass of five products. turns.cuh says how blocks share the work.
+// Each of a block's two consumers has half of its keys.
 #pragma once
 #include "attention/kernels/hopper/parts.cuh"
+#include "attention/kernels/turns.cuh"
 
-constexpr int KEYS = 2 * GROUP_ROWS;
+static_assert(KEYS == 2 * GROUP_ROWS);
 
 struct BackwardMaps {
     CUtensorMap q, kv, dout, dq;
@@ -64,19 +60,17 @@ struct Backward {
     }
 
     // One thread for each buffer of dQ, so that one add is in flight while the next waits its turn.
-    // turns is [tiles], for this head. The blocks that come to a tile are those of all its keys.
-    DEVICE void add_dq(const BackwardMaps &maps, int *turns, const Task &task, int stage, int first,
-                       Span tiles, int end_of_piece) {
+    DEVICE void add_dq(const BackwardMaps &maps, const BackwardArgs &g, const Launch &l,
+                       const Task &task, int stage, Span tiles) {
         for (int i = stage, tile = tiles.lo + i; tile < tiles.hi;
              i += DQ_STAGES, tile += DQ_STAGES) {
-            int last_key = task.b.spans[min(tile * M + M, task.b.rows) - 1].hi - 1;
-            int my_turn = (min(last_key, end_of_piece - 1) - first) / KEYS;
-            spin_until([&] { return counter_read(turns + tile) == my_turn; });
+            await_turn<M>(g, l, task, tile);
+            global_proxy_fence();
             dq_pipe.await_tile(i);
             dq[stage].add_to(maps.dq, task.head, tile * M);
             tma_add_wait();
             barrier_arrive(&dq_pipe.empty(i));
-            counter_increment(turns + tile);
+            pass_turn<M>(g, l, task, tile);
         }
     }
 
@@ -134,39 +128,39 @@ struct Backward {
     }
 };
 
-// counters starts as zeros: one for tickets, and then [heads][STRETCH / M] for turns.
 template <int D, typename Shared>
 __global__ void __launch_bounds__(Shared::THREADS, 1)
-    hopper_backward_kernel(int *counters, const __grid_constant__ BackwardArgs g,
+    hopper_backward_kernel(const __grid_constant__ BackwardArgs g,
                            const __grid_constant__ BackwardMaps maps,
                            const __grid_constant__ Launch l) {
     constexpr int M = Shared::QUERIES;
     Shared &shared = *shared_memory<Shared>();
-    // Blocks may start in any order. With tickets, all that this one waits for have started.
-    if (threadIdx.x == 0) shared.ticket = atomicAdd(counters, 1), shared.init();
+    if (threadIdx.x == 0) {
+        shared.ticket = draw_ticket(g);
+        shared.init();
+    }
     __syncthreads(); // the ticket is here
-    Task task(l, shared.ticket, LAST_TO_FIRST);
+    Task task(l, shared.ticket);
     int first = task.tile * KEYS;
     Span queries = shared.mask.load([&](int i) { return queries_of(l, first + i); });
-    // A tile of queries counts on every block from its first key to its last, even where one lies
-    // in a gap between its spans. So an empty span of queries may still round out to a tile.
-    Span tiles = {queries.lo / M, (queries.hi + M - 1) / M};
-    bool idle = tiles.lo == tiles.hi || queries.lo == l.stretch.hi;
+    Span tiles = query_tiles<M>(l, queries);
+    bool idle = tiles.lo == tiles.hi;
     if (idle && task.tile < l.written) return;
 
     if (int me = role(); me < 0) {
         shrink_registers<PRODUCER_REGISTERS<2>>();
-        int *turns = counters + 1 + task.head * (STRETCH / M) - l.stretch.lo / M;
         int stage = warp_index() - 1;
         if (idle) return;
         if (stage < 0)
             shared.produce(maps, g, task, first, tiles, l.scale);
         else if (stage < Shared::DQ_BUFFERS && lane_index() == 0)
-            shared.add_dq(maps, turns, task, stage, first, tiles, g.keys.hi);
+            shared.add_dq(maps, g, l, task, stage, tiles);
     } else {
         grow_registers<CONSUMER_REGISTERS<2>>();
         Result<D> dk = {}, dv = {};
         if (!idle) shared.consume(dk, dv, me, tiles, l.scale);
-        merge_dkv(g, l, task, first + (warp_index() - 4) * 16, dk, 1, dv);
+        int my_first = first + (warp_index() - 4) * 16;
+        merge_gradient(g, l, task, my_first, KEY, dk);
+        merge_gradient(g, l, task, my_first, VALUE, dv);
     }
 }

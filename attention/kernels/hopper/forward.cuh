@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(Shared::THREADS, 1)
     hopper_forward_kernel(float *out, float *lse, const __grid_constant__ ForwardMaps maps,
                           const __grid_constant__ Launch l) {
     Shared &shared = *shared_memory<Shared>();
-    Task task(l, blockIdx.x, LAST_TO_FIRST); // late queries see the most, so they start first
+    Task task(l, blockIdx.x); // late queries see the most, so they start first
     int first = task.tile * Shared::QUERIES;
     if (threadIdx.x == 0) shared.init();
     Span keys = shared.mask.load([&](int i) { return keys_of(l, first + i); });

@@ -50,7 +50,7 @@ static void forward(float *out, float *lse, Block b) {
     static_assert(sizeof(Shared) <= MOST_SHARED_BYTES && T.stages > 1);
     ForwardMaps maps = {map_of(b.q, b.rows, b.h.heads, D, Shared::QUERIES),
                         map_of(b.kv, b.rows, 2 * b.h.kv_heads, D, T.keys)};
-    for_each_key_stretch(b, {0, b.rows}, Shared::QUERIES, [&](Launch l) {
+    for_each_key_stretch(b, Shared::QUERIES, [&](Launch l) {
         launch(hopper_forward_kernel<Shared>, l.blocks(), Shared::THREADS, sizeof(Shared), out, lse,
                maps, l);
     });
@@ -61,17 +61,14 @@ static void backward(BackwardArgs g, Block b) {
     constexpr Tuning T = TUNINGS[TUNING][D == 128];
     using Shared = Backward<D, T.queries, T.query_stages, T.dq_stages>;
     static_assert(sizeof(Shared) <= MOST_SHARED_BYTES);
-    auto bytes = [](int heads) { return sizeof(int) * (1 + heads * (STRETCH / Shared::QUERIES)); };
-    static int *counters = (int *)device_alloc(bytes(MAX_HEADS));
     auto by_query = [&](auto *array) {
         return map_of(array, b.rows, b.h.heads, D, Shared::QUERIES);
     };
     BackwardMaps maps = {by_query(b.q), map_of(b.kv, b.rows, 2 * b.h.kv_heads, D, KEYS),
                          by_query(g.dout), by_query(g.dq)};
-    for_each_query_stretch(b, g.keys, KEYS, 8 * D, [&](Launch l) { // Q, dO and dQ stream past
-        device_zero(counters, bytes(b.h.heads));
-        launch(hopper_backward_kernel<D, Shared>, l.blocks(), Shared::THREADS, sizeof(Shared),
-               counters, g, maps, l);
+    for_each_query_stretch(g, b, [&](Launch l) {
+        launch(hopper_backward_kernel<D, Shared>, l.blocks(), Shared::THREADS, sizeof(Shared), g,
+               maps, l);
     });
 }
 

@@ -11,6 +11,8 @@ void launch(cudaStream_t stream, const void *kernel, dim3 grid, int threads, siz
 void check_kernel_pointer(const volatile void *pointer);
 void check_captures(const void *lambda, size_t bytes);
 void *block_memory();
+void park(Site site); // lets others run, until something that a thread can wait for has changed
+void note_change();
 void copy_async(void *shared, const void *global, int bytes, bool inside, Site site);
 
 template <typename T>
@@ -70,3 +72,12 @@ void ldmatrix(uint32_t (&m)[4], const void *row, emu::Site site = emu::Site::her
 void ldmatrix_trans(uint32_t (&m)[4], const void *row, emu::Site site = emu::Site::here());
 void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
          emu::Site site = emu::Site::here());
+
+inline void add_to_global(float *to, float x) { *to += x; }
+inline int counter_read(const int *counter) { return *counter; }
+void counter_increment(int *counter);
+
+template <typename Done>
+void spin_until(Done done, emu::Site site = emu::Site::here()) {
+    while (!done()) emu::park(site);
+}

@@ -4,8 +4,6 @@
 #include <ptx.cuh>
 
 namespace emu {
-void park(Site site); // lets others run, until something that a thread can wait for has changed
-void note_change();
 void wgmma_wait(int pending, Site site);
 
 struct Wgmma {
@@ -32,24 +30,17 @@ void grow_registers(HERE) {
     __syncwarp(~0u, site);
 }
 
-template <typename Done>
-void spin_until(Done done, HERE) {
-    while (!done()) emu::park(site);
-}
-
 typedef uint64_t Barrier;
 void barrier_init(Barrier *b, int arrivals, HERE);
 void barrier_arrive_and_expect(Barrier *b, int bytes, HERE);
 inline void barrier_arrive(Barrier *b, HERE) { barrier_arrive_and_expect(b, 0, site); }
 bool barrier_passed(Barrier *b, unsigned parity, HERE);
 
-inline int counter_read(const int *counter) { return *counter; }
-inline void counter_increment(int *counter) { ++*counter, emu::note_change(); }
-
 void tma_load(void *shared, const CUtensorMap &map, int x, int y, int z, Barrier *b, HERE);
 void tma_add(const CUtensorMap &map, int x, int y, int z, const void *shared, HERE);
 void tma_add_wait();
 void proxy_fence(HERE);
+inline void global_proxy_fence() {}
 void stmatrix(void *row, const uint32_t (&m)[4], HERE);
 
 void wgmma_fence(HERE);

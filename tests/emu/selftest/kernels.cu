@@ -193,3 +193,24 @@ CASE(truncation) {
     check(2 - 0x1p-23f, 0x1p-3f, 4 - 0x1p-22f); // to the nearest, this would be 4
     check(INFINITY, 1, INFINITY);
 }
+
+// Blocks write their tickets into a list, in turns. The second warp writes, and the first waits.
+__global__ static void take_turns(int *counters, int *list) {
+    int &ticket = *shared_memory<int>();
+    if (threadIdx.x == 0) ticket = atomicAdd(counters, 1);
+    __syncthreads();
+    if (threadIdx.x == 0 && !flaw("no_wait"))
+        spin_until([&] { return counter_read(counters + 1) == ticket; });
+    __syncthreads();
+    if (threadIdx.x == 32) list[atomicAdd(counters + 2, 1)] = ticket;
+    if (!flaw("passed_early")) __syncthreads();
+    if (threadIdx.x == 0) counter_increment(counters + 1);
+}
+
+CASE(turns) {
+    constexpr int BLOCKS = 100;
+    int *list = fresh<int>(BLOCKS);
+    launch_on(stream, take_turns, BLOCKS, 64, sizeof(int), upload(std::vector<int>(3)), list);
+    std::vector<int> order = download(list, BLOCKS);
+    for (int i = 0; i < BLOCKS; i++) EXPECT(order[i] == i);
+}
