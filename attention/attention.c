@@ -1,5 +1,7 @@
 #include "attention/attention.h"
 
+#include "attention/conveyor.h"
+
 // Bytes in one token's row, over all heads.
 static size_t q_bytes(const Attention *a) {
     return (size_t)real_bytes() * a->h.heads * a->h.head_dim;
@@ -17,6 +19,30 @@ void attention_reserve(Attention *a, const Split *split, Heads h, bool backward,
     size_t widest = MAX(sizeof(float) * h.heads * h.head_dim, ranks > 1 ? kv_bytes(a) : 0);
     a->ring.by_query = a->scratch = memory_take(memory, (double)a->split->rows * widest);
     TAKE(memory, a->delta, backward * a->split->rows, h.heads);
+}
+
+// Uses the schedules' own transfers, on shards of a few bytes, so that it cannot miss a peer.
+void attention_connect(const Split *split) {
+    enum { BYTES = 32 };
+    int pieces = MAX(split->ulysses.size, split->held_shards + 1);
+    Memory memory = {.allocate = true};
+    void *slots = memory_take(&memory, pieces * BYTES),
+         *scratch = memory_take(&memory, pieces * BYTES);
+    void *home = memory_take(&memory, pieces * BYTES);
+    device_zero(slots, pieces * BYTES);
+
+    Split one_row = *split;
+    one_row.rows = 1;
+    ulysses_to_heads(&one_row, slots, scratch, split->ulysses.size * BYTES);
+    Conveyor shards = {split, slots, slots, BYTES};
+    Exchange hop = conveyor_hop(&shards, 0);
+    if (split->ring.size > 1) comm_start(&hop, 1);
+    comm_wait();
+    conveyor_send_home(&shards, home, scratch);
+    comm_wait();
+    char arrived;
+    device_download(&arrived, home, 1);
+    memory_release(&memory);
 }
 
 void attention_set_mask(Attention *a, const int *tokens) {

@@ -19,6 +19,9 @@ typedef struct {
 // `split` must outlive the attention.
 void attention_reserve(Attention *a, const Split *split, Heads h, bool backward, Memory *memory);
 
+// Exchanges a few bytes with every rank that attention on this split will, and waits for that.
+void attention_connect(const Split *split);
+
 // Sets the mask for one sequence, from all seq_len of its tokens, on the host.
 void attention_set_mask(Attention *a, const int *tokens);
 

@@ -14,18 +14,53 @@ static Text divisors(int n) { // "1, 2, 3, 6"
     return list;
 }
 
+Text bitwise_text(Bitwise b) {
+    return text_of("%d%s", b.shards, text_if(b.slices > 1, "x%d", b.slices));
+}
+
+// Each rank of the ring must hold whole shards, and each rank whole slices.
+bool split_suits(Bitwise b, int degree, int ulysses) {
+    return b.shards % (degree / ulysses) == 0 && b.shards * b.slices % degree == 0;
+}
+
+// The largest Ulysses groups make the shortest ring, so if any split of a degree suits, that does.
+static void refuse_for_bitwise(Bitwise b, int kv_heads, int degree, int ulysses) {
+    Text hybrid = {"1"};
+    for (int d = 2; d <= b.shards * b.slices; d++)
+        if (split_suits(b, d, gcd(d, kv_heads))) hybrid = text_of("%s, %d", hybrid.text, d);
+    Text cause = text_of("the CP degree (%d) does not divide", degree);
+    if (b.shards * b.slices % degree == 0)
+        cause = text_of("the ring size (%d) does not divide the shards of", degree / ulysses);
+    refuse("%s --bitwise %s; these degrees work: %s%s", cause.text, bitwise_text(b).text,
+           hybrid.text,
+           text_if(b.slices > 1,
+                   " with --attention hybrid and no --ulysses-degree, and %s with "
+                   "--attention ring",
+                   divisors(b.shards).text));
+}
+
 static int ulysses_degree(const SplitRequest *request, int kv_heads, int degree) {
     int most = gcd(degree, kv_heads);
-    if (request->method == ATTENTION_RING) return 1;
+    int asked = request->method == ATTENTION_RING ? 1 : request->ulysses_degree;
+    if (!split_suits(request->bitwise, degree, most))
+        refuse_for_bitwise(request->bitwise, kv_heads, degree, most);
     if (request->method == ATTENTION_ULYSSES && most != degree)
         refuse("--attention ulysses needs the CP degree (%d) to divide the KV heads (%d); use "
                "--attention hybrid --ulysses-degree %d",
                degree, kv_heads, most);
-    if (request->ulysses_degree && most % request->ulysses_degree)
+    if (!asked) return most;
+    if (most % asked) {
+        Text working = {""};
+        for (int u = 1; u < most; u++)
+            if (most % u == 0 && split_suits(request->bitwise, degree, u))
+                working = text_of("%s%d, ", working.text, u);
         refuse("--ulysses-degree %d must divide both the CP degree (%d) and the KV heads (%d); "
-               "these work: %s",
-               request->ulysses_degree, degree, kv_heads, divisors(most).text);
-    return request->ulysses_degree ? request->ulysses_degree : most;
+               "these work: %s%d",
+               asked, degree, kv_heads, working.text, most);
+    }
+    if (!split_suits(request->bitwise, degree, asked))
+        refuse_for_bitwise(request->bitwise, kv_heads, degree, asked);
+    return asked;
 }
 
 static Layout deal(const SplitRequest *request, int shards, int slices_per_shard) {
@@ -63,14 +98,11 @@ Split split_make(const SplitRequest *request, int kv_heads, int ranks, int rank)
     if (ranks % fsdp)
         refuse("--fsdp %d does not divide the rank count (%d); these do: %s", fsdp, ranks,
                divisors(ranks).text);
-    if (request->bitwise % degree)
-        refuse("the CP degree (%d) does not divide --bitwise %d; these degrees work: %s", degree,
-               request->bitwise, divisors(request->bitwise).text);
     int ulysses = ulysses_degree(request, kv_heads, degree), ring = degree / ulysses;
 
     // With --bitwise, the shards and slices do not depend on the ranks at all.
-    int shards = request->bitwise ? request->bitwise : ring;
-    int slices_per_shard = request->bitwise ? 1 : ulysses;
+    int shards = request->bitwise.shards ?: ring;
+    int slices_per_shard = request->bitwise.slices ?: ulysses;
 
     Split s = {.layout = deal(request, shards, slices_per_shard),
                .dp = axis(rank, request->dp, degree),
@@ -79,7 +111,7 @@ Split split_make(const SplitRequest *request, int kv_heads, int ranks, int rank)
                .fsdp = axis(rank, fsdp, 1),
                .doc_token = request->doc_token,
                .sliding_window = request->sliding_window,
-               .bitwise = request->bitwise,
+               .fixed_slices = request->bitwise.shards * request->bitwise.slices,
                .slices = shards * slices_per_shard / degree,
                .held_shards = shards / ring};
     if ((int64_t)s.held_shards * s.layout.shard_rows > INT32_MAX / 4)

@@ -3,16 +3,24 @@
 // ranks take equal parts of them in rank order.
 #pragma once
 #include "attention/layout.h"
+#include "backend/host.h"
 
 typedef enum { ATTENTION_RING, ATTENTION_ULYSSES, ATTENTION_HYBRID } Method;
 typedef enum { LAYOUT_ZIGZAG, LAYOUT_CONTIGUOUS, LAYOUT_STRIPED } LayoutKind;
 
-// What the flags ask for. A 0 in fsdp, ulysses_degree, chunk or bitwise means "not given".
+// --bitwise RxU cuts the sequence into R shards of U slices each, whatever the ranks.
+typedef struct {
+    int shards, slices;
+} Bitwise;
+Text bitwise_text(Bitwise bitwise); // as the flag takes it
+
+// What the flags ask for. Zeros in fsdp, ulysses_degree, chunk or bitwise mean "not given".
 typedef struct {
     int seq_len;
     Method method;
     LayoutKind layout;
-    int dp, fsdp, ulysses_degree, chunk, bitwise;
+    int dp, fsdp, ulysses_degree, chunk;
+    Bitwise bitwise;
     int doc_token;      // or NO_DOCUMENTS
     int sliding_window; // the model's, in keys; or 0
 } SplitRequest;
@@ -33,16 +41,19 @@ typedef struct {
     Group dp, ring, ulysses;
     Group fsdp; // the neighbours that share out the weights, whatever the grid
     int doc_token, sliding_window;
-    int bitwise; // the fixed number of shards, or 0
+    int fixed_slices; // of the whole sequence under --bitwise, or else 0
 
     // A slice is the rows whose gradients are summed in floats: all of a rank's, or with --bitwise
-    // those of one shard.
+    // a fixed part of one shard.
     int slices, slice_rows;
     int rows; // slices * slice_rows
 
     // Inside attention a rank holds every row of its Ulysses group, for some of the heads.
     int held_shards, first_shard;
 } Split;
+
+// Can this CP degree, with Ulysses groups of this size, keep the bits of any --bitwise asked for?
+bool split_suits(Bitwise bitwise, int degree, int ulysses);
 
 // Rank `rank`'s part among `ranks`. Refuses a request that cannot work, with one that can.
 Split split_make(const SplitRequest *request, int kv_heads, int ranks, int rank);

@@ -6,6 +6,7 @@
 
 #include "backend/cpu.h"
 #include "backend/trace.h"
+#include "backend/watchdog.h"
 
 enum { MESSAGE_BYTES = 1 << 30 }; // MPI counts in ints
 // MPI allocates scratch as large as a collective. So those run in turn, in small pieces.
@@ -28,13 +29,13 @@ static int message_count, queued, finished;
 static unsigned pieces; // started so far
 
 void comm_open(int group_size) {
-    ranks_now(WAITING_FOR_RANKS);
+    watchdog_note(WAITING_FOR_RANKS);
     int colours[] = {0, world.rank / group_size, group_rank = world.rank % group_size};
     for (int i = 0; i < COUNT(colours); i++) {
         MPI_Comm_split(MPI_COMM_WORLD, colours[i], world.rank, &communicators[i]);
         MPI_Comm_size(communicators[i], &sizes[i]);
     }
-    ranks_now(WORKING);
+    watchdog_note(WORKING);
     piece = MPI_REQUEST_NULL;
 }
 
@@ -104,9 +105,9 @@ void comm_poll(void) {
 void comm_wait(void) {
     if (!message_count && !queued) return;
     const char *interrupted = trace_compute("wait");
-    ranks_now(WAITING_FOR_RANKS);
+    watchdog_note(WAITING_FOR_RANKS);
     for (unsigned before = pieces; message_count || queued; comm_poll())
-        if (pieces != before) before = pieces, ranks_now(WAITING_FOR_RANKS); // it has advanced
-    ranks_now(WORKING);
+        if (pieces != before) before = pieces, watchdog_note(WAITING_FOR_RANKS); // it has advanced
+    watchdog_note(WORKING);
     trace_compute(interrupted);
 }

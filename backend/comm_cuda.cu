@@ -4,60 +4,81 @@
 
 #include "backend/gpu.cuh"
 
-#define NCCL(call) check_nccl(call, #call)
-static void check_nccl(ncclResult_t result, const char *call) {
-    if (result == ncclSuccess) return;
-    crash("NCCL: %s, in %s; NCCL_DEBUG=WARN shows more%s", ncclGetErrorString(result), call,
-          result == ncclUnhandledCudaError ? device_advice : "");
-}
-
 static ncclComm_t communicator, among[3]; // of all ranks; and by Among, or NULL for a rank alone
 static int group_rank;
-static bool in_flight;
 
-// ---- The timeout ----
-// NCCL has none, so ranks.c keeps it. The compute stream writes a number to the host while it waits
-// for a transfer, and 0 otherwise. The host too may be held up, from a transfer's start until that
-// wait is queued: by NCCL as it connects, or by the driver as it loads a kernel.
+// ---- Errors ----
 
-static unsigned waits;
-static float *stream_wait; // pinned
+NORETURN static void report_nccl(ncclResult_t result, const char *call) {
+    const char *detail = ncclGetLastError(NULL);
+    crash("NCCL: %s%s, in %.*s; NCCL_DEBUG=WARN shows more", ncclGetErrorString(result),
+          text_if(*detail, " (%.*s)", (int)strcspn(detail, "\n"), detail), (int)strcspn(call, "("),
+          call);
+}
 
-static unsigned check_transfers() {
-    ncclResult_t state = ncclSuccess;
+static void check_nccl(ncclResult_t result, const char *call) {
+    if (result == ncclSuccess) return;
+    check_for_trap();
+    report_nccl(result, call);
+}
+#define NCCL(call) WAITING_ON_GPU(check_nccl(call, #call))
+
+// The watchdog's thread calls this. A transfer that fails reports it nowhere else.
+static int check_transfers() {
     for (ncclComm_t part : among) {
-        if (part) NCCL(ncclCommGetAsyncError(part, &state));
-        if (state != ncclInProgress) check_nccl(state, "a transfer");
+        if (!part) continue;
+        ncclResult_t state, result = ncclCommGetAsyncError(part, &state);
+        if (result != ncclSuccess) report_nccl(result, "ncclCommGetAsyncError");
+        if (state != ncclSuccess && state != ncclInProgress) report_nccl(state, "a transfer");
     }
-    return *(volatile float *)stream_wait;
+    return last_heartbeat();
+}
+
+static Text version_text(int code) {
+    return text_of("%d.%d.%d", code / 10000, code / 100 % 100, code % 100);
+}
+
+// An NCCL that does not know the card fails at its first transfer, with no word of the cause.
+static void check_version() {
+    int version, needed = 21800; // the first with ncclCommSplit
+    if (gpu_capability >= 100) needed = 22501;
+    if (gpu_capability >= 120) needed = 22602;
+    NCCL(ncclGetVersion(&version));
+    if (version < needed)
+        fail("NCCL %s is too old for a GPU of compute capability %d.%d, which needs %s; install a "
+             "newer one, and build again with `make NCCL_HOME=ITS_FOLDER`",
+             version_text(version).text, gpu_capability / 10, gpu_capability % 10,
+             version_text(needed).text);
 }
 
 // ---- Transfers ----
 
 void comm_open(int group_size) {
     if (world.size == 1) return;
-    setenv("NCCL_NVLS_ENABLE", "0", 0); // sums made in the switch can differ from run to run
+    setenv("NCCL_NVLS_ENABLE", "0", 0);     // sums made in the switch can differ from run to run
+    setenv("NCCL_RUNTIME_CONNECT", "0", 0); // collectives take their memory now, and not in step 1
+    check_version();
     ncclUniqueId id = {};
     if (world.rank == 0) NCCL(ncclGetUniqueId(&id));
     ranks_broadcast(&id, sizeof id);
-    *(stream_wait = (float *)device_alloc_host(sizeof(float))) = 0;
-    ranks_now(WAITING_FOR_RANKS);
+    transfer_in_flight = true; // these calls wait for other ranks
     NCCL(ncclCommInitRank(&communicator, world.size, id, world.rank));
-    among[AMONG_ALL] = among[group_size == 1 ? AMONG_REPLICAS : AMONG_GROUP] = communicator;
+    among[AMONG_ALL] = communicator;
+    among[group_size == 1 ? AMONG_REPLICAS : AMONG_GROUP] = communicator;
     group_rank = world.rank % group_size;
     if (group_size > 1 && group_size < world.size) {
         NCCL(ncclCommSplit(communicator, world.rank / group_size, world.rank, &among[AMONG_GROUP],
                            NULL));
         NCCL(ncclCommSplit(communicator, group_rank, world.rank, &among[AMONG_REPLICAS], NULL));
     }
-    ranks_now(WORKING);
-    ranks_watch(check_transfers);
+    transfer_in_flight = false;
+    watchdog_listen(check_transfers);
 }
 
 void comm_close() {
-    ranks_now(WAITING_FOR_RANKS);
     CUDA(cudaDeviceSynchronize());
-    ranks_watch(NULL);
+    watchdog_listen(NULL);
+    transfer_in_flight = true; // these calls wait for other ranks
     for (ncclComm_t part : among)
         if (part && part != communicator) NCCL(ncclCommDestroy(part));
     if (communicator) NCCL(ncclCommDestroy(communicator));
@@ -67,8 +88,7 @@ void comm_close() {
 static void begin_transfer(const char *name, size_t bytes_sent) {
     follow(transfer_stream, compute_stream);
     trace_mark(LANE_TRANSFER, name, bytes_sent);
-    ranks_now(WAITING_FOR_RANKS);
-    in_flight = true;
+    transfer_in_flight = true;
 }
 
 // A send blocks until its receive is posted, so sends and receives must start as one group.
@@ -84,13 +104,12 @@ void comm_start(const Exchange *exchanges, int count) {
 }
 
 void comm_wait() {
-    if (!in_flight) return;
-    in_flight = false;
+    if (!transfer_in_flight) return;
     const char *interrupted = trace_compute("wait");
-    device_fill(stream_wait, 1 + waits++ % (1 << 23), 1);
-    ranks_now(WORKING);
+    heartbeat(true);
     follow(compute_stream, transfer_stream);
-    device_fill(stream_wait, 0, 1);
+    heartbeat();
+    transfer_in_flight = false;
     trace_compute(interrupted);
 }
 

@@ -28,8 +28,7 @@ extern const Card CARDS[]; // ends with a row of zeros; the first match counts
 
 typedef struct {
     char name[320];
-    size_t free_bytes;
-    int sharers;       // ranks that share free_bytes, this one included
+    int sharers;       // ranks that share its memory, this one included
     int capability;    // a GPU's compute capability, as in 90
     int sms;           // its streaming multiprocessors
     double peak_flops; // 0 where unknown
@@ -37,6 +36,7 @@ typedef struct {
 
 Device device_open(int threads); // collective; 0 threads means this rank's fair share
 
+size_t device_free_bytes(void);
 void *device_alloc(size_t bytes); // holds anything at first
 void device_free(void *memory);
 void device_upload(void *to, const void *host, size_t bytes); // host is reusable at once

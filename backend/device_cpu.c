@@ -52,11 +52,13 @@ Device device_open(int threads) {
     if (!threads) threads = share;
     omp_set_dynamic(false);
     omp_set_num_threads(threads);
-    Device device = {.free_bytes = host_free_bytes(), .sharers = world.host_size};
+    Device device = {.sharers = world.host_size};
     snprintf(device.name, sizeof device.name, "CPU (%d-bit vectors), %d thread%s per rank",
              32 * LANES, threads, plural(threads));
     return device;
 }
+
+size_t device_free_bytes(void) { return host_free_bytes(); }
 
 void *device_alloc(size_t bytes) {
     enum { HUGE_PAGE = 2 << 20 };

@@ -3,6 +3,7 @@
 Backend backend = {BACKEND_NAME, true, true};
 
 cudaStream_t compute_stream, transfer_stream;
+int gpu_capability;
 size_t block_shared_bytes;
 static cudaStream_t copy_stream;
 static cudaEvent_t event;
@@ -12,8 +13,11 @@ constexpr size_t STAGING_BYTES = 32 << 20;
 static char *staging;
 static size_t staged;
 
-const char *device_advice = "";
-static int capability;
+// ---- Errors and --timeout ----
+
+const char *trap_advice = "";
+bool transfer_in_flight;
+static float *beat; // pinned
 
 void check_cuda(cudaError_t error, const char *call) {
     if (error == cudaSuccess) return;
@@ -21,10 +25,26 @@ void check_cuda(cudaError_t error, const char *call) {
         error == cudaErrorInvalidPtx || error == cudaErrorJitCompilerNotFound)
         crash("CUDA: %s: this build has no machine code for this GPU; build it again with `make "
               "BACKEND=cuda GPU_ARCHS=%d train`, and an nvcc that knows sm_%d",
-              cudaGetErrorString(error), capability, capability);
-    crash("CUDA: %s, in %s%s", cudaGetErrorString(error), call,
-          error == cudaErrorMemoryAllocation ? "" : device_advice);
+              cudaGetErrorString(error), gpu_capability, gpu_capability);
+    bool trapped = error == cudaErrorIllegalAddress ||
+                   (cudaErrorHardwareStackError <= error && error <= cudaErrorLaunchFailure);
+    crash("CUDA: %s, in %s%s", cudaGetErrorString(error), call, trapped ? trap_advice : "");
 }
+
+void check_for_trap() {
+    size_t free_bytes, total;
+    check_cuda(cudaMemGetInfo(&free_bytes, &total), "an earlier kernel");
+}
+
+void heartbeat(bool awaits_transfer) {
+    static int count;
+    count = count % (1 << 23) + 1; // a float holds that exactly
+    device_fill(beat, awaits_transfer ? -count : count, 1);
+}
+
+int last_heartbeat() { return (int)*(volatile float *)beat; }
+
+// ---- Opening the GPU ----
 
 // Compares bus ids, since a scheduler may show each rank its own GPU as number 0.
 static int count_sharers(int gpu) {
@@ -62,7 +82,7 @@ Device device_open(int) {
         fail("the %s on %s has no bf16 tensor cores, which came with compute capability 8.0; "
              "`make BACKEND=cpu train` builds ./train for the CPU",
              properties.name, world.host);
-    capability = 10 * properties.major + properties.minor;
+    gpu_capability = 10 * properties.major + properties.minor;
     block_shared_bytes = properties.sharedMemPerBlockOptin;
     CUDA(cudaSetDevice(gpu));
     // A transfer's few blocks must not queue behind the thousands of the kernel that it overlaps.
@@ -72,20 +92,29 @@ Device device_open(int) {
     CUDA(cudaStreamCreateWithPriority(&copy_stream, cudaStreamNonBlocking, least));
     CUDA(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
     staging = (char *)device_alloc_host(STAGING_BYTES);
+    beat = (float *)device_alloc_host(sizeof *beat);
+    *beat = 0;
+    watchdog_listen(last_heartbeat);
     gemm_open();
 
     Device device = {};
-    device.capability = capability;
+    device.capability = gpu_capability;
     device.sms = properties.multiProcessorCount;
     device.sharers = count_sharers(gpu);
     if (ranks_any(device.sharers > 1)) let_ranks_share_gpus();
-    size_t total;
-    CUDA(cudaMemGetInfo(&device.free_bytes, &total));
     const Card *card = CARDS;
     while (card->name && !strstr(properties.name, card->device_name)) card++;
     device.peak_flops = card->teraflops * 1e12 / device.sharers;
     snprintf(device.name, sizeof device.name, "%s", properties.name);
     return device;
+}
+
+// ---- Memory ----
+
+size_t device_free_bytes() {
+    size_t free_bytes, total;
+    CUDA(cudaMemGetInfo(&free_bytes, &total));
+    return free_bytes;
 }
 
 void *device_alloc(size_t bytes) {
@@ -97,9 +126,7 @@ void *device_alloc(size_t bytes) {
 void device_free(void *memory) { CUDA(cudaFree(memory)); }
 
 static void drain() {
-    ranks_now(WAITING_ALONE); // CUDA spins while it waits, which --timeout would take for progress
     CUDA(cudaStreamSynchronize(compute_stream));
-    ranks_now(WORKING);
     staged = 0;
 }
 
@@ -120,7 +147,8 @@ void device_download(void *host, const void *from, size_t bytes) {
 
 void *device_alloc_host(size_t bytes) {
     void *memory;
-    CUDA(cudaHostAlloc(&memory, bytes, cudaHostAllocDefault));
+    // Pinning may take minutes, but that is the host's work, and no wait for the GPU.
+    check_cuda(cudaHostAlloc(&memory, bytes, cudaHostAllocDefault), "cudaHostAlloc");
     return memory;
 }
 

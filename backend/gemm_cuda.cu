@@ -2,11 +2,11 @@
 
 #include "backend/gpu.cuh"
 
-#define CUBLAS(call) check_cublas(call, #call)
+#define CUBLAS(call) WAITING_ON_GPU(check_cublas(call, #call))
 static void check_cublas(cublasStatus_t status, const char *call) {
     if (status == CUBLAS_STATUS_SUCCESS) return;
-    crash("cuBLAS: %s, in %.*s%s", cublasGetStatusString(status), (int)strcspn(call, "("), call,
-          device_advice);
+    check_for_trap();
+    crash("cuBLAS: %s, in %.*s", cublasGetStatusString(status), (int)strcspn(call, "("), call);
 }
 
 static cublasHandle_t handle;
@@ -15,7 +15,8 @@ void gemm_open() {
     constexpr size_t WORKSPACE_BYTES = 32 << 20; // what Hopper's kernels want
     CUBLAS(cublasCreate(&handle));
     CUBLAS(cublasSetStream(handle, compute_stream)); // first, since it resets the workspace
-    CUBLAS(cublasSetWorkspace(handle, device_alloc(WORKSPACE_BYTES), WORKSPACE_BYTES));
+    void *workspace = device_alloc(WORKSPACE_BYTES);
+    CUBLAS(cublasSetWorkspace(handle, workspace, WORKSPACE_BYTES));
     CUBLAS(cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
 }
 

@@ -5,6 +5,7 @@
 extern "C" {
 #include "backend/comm.h"
 #include "backend/trace.h"
+#include "backend/watchdog.h"
 }
 
 // Kernels and cuBLAS run on the first. Every NCCL call goes on the second, so that they all keep
@@ -13,12 +14,35 @@ extern cudaStream_t compute_stream, transfer_stream;
 
 // What is put on `stream` from now on waits for all that is on `other` so far. The host goes on.
 void follow(cudaStream_t stream, cudaStream_t other);
-void gemm_open();                 // sets up cuBLAS
+void gemm_open(); // sets up cuBLAS
+
+extern int gpu_capability;        // as in 90
 extern size_t block_shared_bytes; // the most shared memory that a block may have on this GPU
 
-extern const char *device_advice; // ends the message of any failed call
-#define CUDA(call) check_cuda(call, #call)
+// ---- Errors and --timeout ----
+
+extern const char *trap_advice; // ends the message if a kernel has trapped
 void check_cuda(cudaError_t error, const char *call);
+// After a kernel has trapped, cuBLAS and NCCL fail too. This ends the run with the real cause.
+void check_for_trap();
+
+// Almost any call may wait for the GPU: a copy to pageable memory does, and so does a launch when
+// the queue is full. From a transfer's start until comm_wait, the cause may be another rank.
+extern bool transfer_in_flight;
+#define WAITING_ON_GPU(statement)                                                                  \
+    do {                                                                                           \
+        watchdog_note(transfer_in_flight ? WAITING_FOR_RANKS : WAITING_FOR_DEVICE);                \
+        statement;                                                                                 \
+        watchdog_note(WORKING);                                                                    \
+    } while (0)
+#define CUDA(call) WAITING_ON_GPU(check_cuda(call, #call))
+
+// The GPU tells the watchdog that it has come this far, and whether it now waits for a transfer.
+// The kernels that a step may spend minutes in are followed by one.
+void heartbeat(bool awaits_transfer = false);
+int last_heartbeat();
+
+// ---- Launches ----
 
 constexpr int WARP = 32, BLOCK = 256;
 constexpr unsigned ALL_LANES = 0xffffffff;
@@ -30,7 +54,7 @@ void launch(void (*kernel)(Params...), size_t blocks, int threads, int shared_by
     if (shared_bytes > 48 << 10)
         CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   shared_bytes));
-    launch_on(compute_stream, kernel, dim3(blocks), threads, shared_bytes, args...);
+    WAITING_ON_GPU(launch_on(compute_stream, kernel, dim3(blocks), threads, shared_bytes, args...));
     check_cuda(cudaGetLastError(), "a kernel launch");
 }
 

@@ -8,6 +8,8 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
+#include "backend/watchdog.h"
+
 enum { CLAIM, ALIVE, ADVANCED }; // the tags of notes
 
 World world = {.size = 1, .host_size = 1};
@@ -18,21 +20,15 @@ static MPI_Comm host;  // the ranks of this host
 static pthread_t watcher;
 static atomic_int stop_signal;
 static atomic_bool terminated, patient, ending;
-static atomic_int activity;
-static atomic_uint activities; // counts the changes of `activity`
-static _Atomic double timeout;
-static clockid_t main_thread_clock;
-static pthread_mutex_t watch_lock = PTHREAD_MUTEX_INITIALIZER;
-static unsigned (*watch_check)(void);
 
 void say_line(const char *line) {
     if (world.rank != 0 || world.quiet) return;
     // mpirun stops reading once it has a SIGTERM, and a line must not hold up the last save.
-    ranks_now(WAITING_ALONE);
+    watchdog_note(WAITING_FOR_OUTPUT);
     bool ready;
     do ready = poll(&(struct pollfd){.fd = STDOUT_FILENO, .events = POLLOUT}, 1, 50) > 0;
     while (!ready && !terminated);
-    ranks_now(WORKING);
+    watchdog_note(WORKING);
     if (!ready) return;
     puts(line);
     fflush(stdout);
@@ -51,13 +47,6 @@ void ranks_be_patient(void) {
     patient = true;
     signal(SIGPIPE, on_signal);
     if (signal(SIGHUP, SIG_IGN) != SIG_IGN) signal(SIGHUP, on_signal); // but not under nohup
-}
-
-// The lock means that the old check is not running once this returns.
-void ranks_watch(unsigned (*check)(void)) {
-    pthread_mutex_lock(&watch_lock);
-    watch_check = check;
-    pthread_mutex_unlock(&watch_lock);
 }
 
 static void post(int rank, int tag) {
@@ -83,38 +72,20 @@ static void call_the_roll(void) {
     crash("ended by SIGTERM: another rank died, or the job was cancelled");
 }
 
-void ranks_set_timeout(double seconds) { timeout = seconds; }
-
-void ranks_now(Activity now) {
-    activity = now;
-    activities++;
-}
-
-// A rank advances if a wait of its own ends, or its main thread uses the processor outside one, as
-// in a slow save. Now and then it tells rank 0 so, which tells all ranks, and their waits go on.
-static void check_timeout(unsigned device_wait) {
-    static struct {
-        unsigned activities, device_wait;
-        double work, advanced_at, told_at;
-    } last;
-    double now = seconds_now(), work = seconds_on(main_thread_clock);
-    bool advanced = activities != last.activities || device_wait != last.device_wait ||
-                    (activity == WORKING && !device_wait && work != last.work);
-    last.activities = activities, last.device_wait = device_wait, last.work = work;
+// Now and then a rank that advances tells rank 0 so, which tells all ranks, and their waits go on.
+static void keep_timeout(void) {
+    static double told_at;
     bool heard = false;
-    for (; posted_by(MPI_ANY_SOURCE, ADVANCED); heard = true)
+    while (posted_by(MPI_ANY_SOURCE, ADVANCED)) {
         MPI_Recv(NULL, 0, MPI_BYTE, MPI_ANY_SOURCE, ADVANCED, notes, MPI_STATUS_IGNORE);
-    if ((advanced || (heard && world.rank == 0)) && now - last.told_at > timeout / 32) {
-        for (int rank = 1; world.rank == 0 && rank < world.size; rank++) post(rank, ADVANCED);
-        if (world.rank != 0) post(0, ADVANCED);
-        last.told_at = now;
+        heard = true;
     }
-    if (advanced || heard || (activity != WAITING_FOR_RANKS && !device_wait))
-        last.advanced_at = now;
-    if (now - last.advanced_at > timeout)
-        crash("no rank has advanced within %g seconds: a rank or the network is stuck, or the run "
-              "needs a longer --timeout",
-              timeout);
+    bool has_news = watchdog_look(heard) || (heard && world.rank == 0);
+    double timeout = watchdog_seconds();
+    if (!has_news || timeout == 0 || seconds_now() - told_at < timeout / 32) return;
+    for (int rank = 1; world.rank == 0 && rank < world.size; rank++) post(rank, ADVANCED);
+    if (world.rank != 0) post(0, ADVANCED);
+    told_at = seconds_now();
 }
 
 // The main thread may be stuck in a transfer for good, so this one notices that and SIGTERM.
@@ -124,10 +95,7 @@ static void *watch(void *unused) {
         usleep(10000);
         if (tick % 5 || posted_by(MPI_ANY_SOURCE, CLAIM)) continue;
         if (!called && (called = terminated || posted_by(MPI_ANY_SOURCE, ALIVE))) call_the_roll();
-        pthread_mutex_lock(&watch_lock);
-        unsigned device_wait = watch_check ? watch_check() : 0;
-        pthread_mutex_unlock(&watch_lock);
-        if (timeout > 0 && world.size > 1) check_timeout(device_wait);
+        keep_timeout();
     }
     return unused;
 }
@@ -154,7 +122,7 @@ void ranks_start(void) {
     gethostname(world.host, sizeof world.host - 1);
 
     if (level < MPI_THREAD_MULTIPLE) crash("this MPI lacks MPI_THREAD_MULTIPLE; use Open MPI");
-    pthread_getcpuclockid(pthread_self(), &main_thread_clock);
+    watchdog_start();
     if (pthread_create(&watcher, NULL, watch, NULL)) crash("cannot start a thread");
     signal(SIGTERM, on_signal);
     started = true;
@@ -189,7 +157,7 @@ void ranks_exit(int status) {
         pthread_join(watcher, NULL);
         // This waits for every rank too, but no other thread may use MPI beside it.
         signal(SIGALRM, give_up_ending);
-        alarm(timeout > 0 ? timeout + 10 : 0);
+        if (watchdog_seconds() > 0) alarm(watchdog_seconds() + 10);
         MPI_Finalize();
     }
     exit(status);
@@ -197,7 +165,12 @@ void ranks_exit(int status) {
 
 // ---- Errors ----
 
-#define WAIT(call) (ranks_now(WAITING_FOR_RANKS), call, ranks_now(WORKING))
+#define WAIT(call)                                                                                 \
+    do {                                                                                           \
+        watchdog_note(WAITING_FOR_RANKS);                                                          \
+        call;                                                                                      \
+        watchdog_note(WORKING);                                                                    \
+    } while (0)
 
 // Every collective starts here, with status 0 on healthy ranks. The lowest rank that has an error
 // prints it, and all exit with its status. If that is not rank 0, the hosts differ somehow.

@@ -37,15 +37,6 @@ NORETURN void ranks_crash(const char *message); // waits for nobody; status 1
 void say_line(const char *line); // whole and flushed, from rank 0 only
 #define say(...) say_line(text_of(__VA_ARGS__).text)
 
-// A wait for other ranks ends the run once no rank has advanced for this long. 0 means never.
-void ranks_set_timeout(double seconds);
-// The functions here mark their own waits. A back end marks those for its transfers and its device.
-typedef enum { WORKING, WAITING_FOR_RANKS, WAITING_ALONE } Activity;
-void ranks_now(Activity now);
-// Another thread calls `check` every 50 ms. It returns a number for the wait for other ranks that
-// the device is in, or 0.
-void ranks_watch(unsigned (*check)(void));
-
 // SIGUSR1 and SIGTERM ask the run to stop, and SIGTERM ends it after half a second. A run with
 // something to save calls ranks_be_patient, which lifts that limit and adds SIGHUP and SIGPIPE.
 int ranks_stop_signal(void); // the last that this rank had, or 0

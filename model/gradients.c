@@ -9,31 +9,32 @@ static size_t report_bytes(const Gradients *g) {
 }
 
 void gradients_reserve(Gradients *g, const Params *p, const Split *split, Memory *memory) {
-    *g = (Gradients){p, split->bitwise, .rows = split->rows, .open = NO_UNIT, .scattered = NO_UNIT};
+    *g = (Gradients){p, split->fixed_slices, .rows = split->rows, .open = NO_UNIT,
+                     .scattered = NO_UNIT};
     size_t count = p->held + 2 * p->slot;
     TAKE(memory, g->values, count, 1);
-    TAKE(memory, g->fixed, g->shards ? count : 0, 1);
+    TAKE(memory, g->fixed, g->slices ? count : 0, 1);
     g->report = memory_take(memory, report_bytes(g));
     if (g->fixed) device_zero(g->values, count * sizeof *g->values);
 }
 
 // The sums that cross ranks, from an offset on.
-static SumType type_of(const Gradients *g) { return g->shards ? SUM_INT64 : SUM_FLOAT; }
+static SumType type_of(const Gradients *g) { return g->slices ? SUM_INT64 : SUM_FLOAT; }
 static void *sums_at(const Gradients *g, size_t at) {
-    return g->shards ? (void *)(g->fixed + at) : g->values + at;
+    return g->slices ? (void *)(g->fixed + at) : g->values + at;
 }
 
 void gradients_clear(Gradients *g, int sequences) {
     device_zero(g->report, report_bytes(g));
     device_zero(sums_at(g, 0), g->params->held * sum_bytes(type_of(g)));
-    if (g->shards) device_zero(g->values, g->params->held * sizeof *g->values);
+    if (g->slices) device_zero(g->values, g->params->held * sizeof *g->values);
     // A sum has at most two terms (in a tied matrix) per shard and sequence, and must stay in 2^63.
-    g->limit = 0x1p62 / FIXED_ONE / ((double)MAX(g->shards, 1) * sequences);
+    g->limit = 0x1p62 / FIXED_ONE / ((double)MAX(g->slices, 1) * sequences);
 }
 
 void gradients_commit(Gradients *g, Weight w) {
     size_t at = params_place(g->params, w), count = (size_t)w.out * w.in;
-    if (g->shards)
+    if (g->slices)
         fixed_add(g->fixed + at, &g->report->out_of_range, g->values + at, count, g->limit);
 }
 
@@ -95,7 +96,7 @@ Totals gradients_reduce(Gradients *g) {
     trace_compute("gradients");
     comm_all_reduce(sums_at(g, 0), g->params->units[VECTORS].count, type_of(g), AMONG_ALL);
     comm_wait();
-    if (g->shards) fixed_to_float(g->values, g->fixed, g->params->held);
+    if (g->slices) fixed_to_float(g->values, g->fixed, g->params->held);
     take_squares(g);
 
     struct Report *host = host_resize(NULL, 1, report_bytes(g));

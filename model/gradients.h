@@ -7,7 +7,7 @@
 // commit moves that into `fixed`, whose integer sums do not depend on their order.
 typedef struct {
     const Params *params;
-    int shards;    // of --bitwise, or 0 for plain float sums
+    int slices;    // of a sequence under --bitwise, or 0 for plain float sums
     float *values; // laid out as params.working is
     int64_t *fixed;
     float limit; // on one term, so that no sum can wrap

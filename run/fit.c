@@ -60,8 +60,8 @@ Text fit_advice(const Options *o, int ranks, Room room) {
 }
 
 Way fit_run(const Options *o, const Device *d) {
-    // The margin is for MPI, and for what NCCL and cuBLAS take on first use.
-    double device = (double)d->free_bytes / d->sharers, margin = fmin(device / 16, 2 * GIB);
+    // The margin is for MPI, and for the code that CUDA loads at a kernel's first use.
+    double device = (double)device_free_bytes() / d->sharers, margin = fmin(device / 16, 2 * GIB);
     double host = host_free_bytes();
     Room room = {o->memory * GIB <= device ? o->memory * GIB : device - margin,
                  (o->host_memory * GIB <= host ? o->host_memory * GIB : 0.9 * host) /

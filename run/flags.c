@@ -24,12 +24,12 @@ const Flag FLAGS[] = {
     {"no-shuffle", "", F_SWITCH, AT(no_shuffle), 0, 0, FIXED, "(off)", "take the windows in order"},
     {"seed", "N", F_INT64, AT(seed), 0, 0x1p53, FIXED, "0", "decides initial weights and data order"},
     {.help = "Splitting"},
-    {"attention", METHODS, F_CHOICE, AT(split.method), 0, 0, FREE, "ring", "how attention crosses ranks"},
+    {"attention", METHODS, F_CHOICE, AT(split.method), 0, 0, FREE, "(ring; hybrid with --bitwise RxU)", "how attention crosses ranks"},
     {"ulysses-degree", "U", F_INT, AT(split.ulysses_degree), 1, MAX_RANKS, FREE, "(gcd of CP degree and KV heads)", "ranks in a hybrid's Ulysses group"},
     {"layout", LAYOUTS, F_CHOICE, AT(split.layout), 0, 0, NOTED, "(zigzag; contiguous under a short sliding window)", "who owns which position"},
     {"chunk", "N", F_TOKENS, AT(split.chunk), 1, MAX_SEQ_LEN, NOTED, "(half a shard; 128 at most with documents)", "tokens in a zigzag chunk"},
     {"dp", "N", F_INT, AT(split.dp), 1, MAX_RANKS, FREE, "1", "data-parallel groups; the CP degree is ranks / N"},
-    {"bitwise", "S", F_INT, AT(split.bitwise), 1, MAX_RANKS, NOTED, "(off)", "the same bits at every CP degree that divides S"},
+    {"bitwise", "R[xU]", F_BITWISE, AT(split.bitwise), 1, MAX_RANKS, NOTED, "(off)", "R shards of U slices: the same bits if the ring divides R, and the CP degree R * U"},
     {"recompute", "", F_SWITCH, AT(recompute), 0, 0, ONE_START, "(if needed)", "repeat each layer's matrix products, to keep less"},
     {"offload", "", F_SWITCH, AT(offload), 0, 0, ONE_START, "(if needed)", "--recompute, with what it keeps in host memory"},
     {"memory", "GIB", F_NUMBER, AT(memory), 0, 1e9, ONE_START, "(what is free, less a margin)", "the most that a rank's tensors take of its device"},
@@ -41,7 +41,7 @@ const Flag FLAGS[] = {
     {"plan", "N", F_INT, AT(plan), 1, MAX_RANKS, UNRECORDED, "(off)", "describe this run on N ranks, and exit"},
     {"gpu", "NAME", F_TEXT, AT(gpu), 0, 0, UNRECORDED, "(this back end)", "plan for that card, such as h100, and say if it fits"},
     {"json", "", F_SWITCH, AT(json), 0, 0, UNRECORDED, "(off)", "print the plan as JSON"},
-    {"timeout", "SECONDS", F_INT, AT(timeout), 0, 1 << 30, FREE, "1800", "the longest wait for ranks that do not advance; 0 for none"},
+    {"timeout", "SECONDS", F_INT, AT(timeout), 0, 1 << 30, FREE, "1800", "the longest wait for ranks or a GPU that do not advance; 0 for none"},
     {.help = "Model"},
     {"init", "DIR", F_TEXT, AT(init), 0, 0, FREE, "(random weights)", "start from a Hugging Face folder; needs --lr"},
     {"model", PRESET_NAMES, F_CHOICE, AT(preset), 0, 0, FIXED, "tiny", "a size preset"},
@@ -131,6 +131,17 @@ static int parse_choice(const Flag *f, const char *text) {
     refuse("--%s takes one of %s, not '%s'", f->name, f->value, text);
 }
 
+static Bitwise parse_bitwise(const Flag *f, const char *text) {
+    char *end;
+    long shards = strtol(text, &end, 10), slices = 1;
+    if (tolower(*end) == 'x') slices = strtol(end + 1, &end, 10);
+    if (*end || shards < 1 || slices < 1 || (double)shards * slices > f->max)
+        refuse("--%s takes a number of shards such as 4, or shards and slices such as 2x8, with "
+               "%.0f slices in all at most; not '%s'",
+               f->name, f->max, text);
+    return (Bitwise){shards, slices};
+}
+
 void flag_set(Options *o, const Flag *f, const char *text) {
     void *field = (char *)o + f->offset;
     switch (f->kind) {
@@ -140,6 +151,7 @@ void flag_set(Options *o, const Flag *f, const char *text) {
     case F_INT64: *(int64_t *)field = parse_number(f, text); break;
     case F_NUMBER: *(double *)field = parse_number(f, text); break;
     case F_CHOICE: *(int *)field = parse_choice(f, text); break;
+    case F_BITWISE: *(Bitwise *)field = parse_bitwise(f, text); break;
     default: *(const char **)field = text;
     }
 }

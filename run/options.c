@@ -57,7 +57,14 @@ const Card *options_card(const Options *o) {
 double default_min_lr(int steps, double lr) { return steps > 1 ? lr / 10 : lr; }
 int default_warmup(int steps) { return MIN(steps / 10, 100); }
 
+// Slices are there for Ulysses, so with several to a shard, the default uses it as far as it can.
+Method options_method(const Options *o) {
+    if (flag_given(o, "attention")) return o->split.method;
+    return o->split.bitwise.slices > 1 ? ATTENTION_HYBRID : ATTENTION_RING;
+}
+
 void options_settle(Options *o) {
+    o->split.method = options_method(o);
     check_partners(o);
     if (o->split.fsdp == MAX_RANKS) o->split.fsdp = o->plan ?: world.size; // --fsdp all
     if (options_card(o)) backend = (Backend){"cuda", true, true};

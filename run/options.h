@@ -43,8 +43,18 @@ typedef struct {
 } Options;
 
 // What a flag sets: a bool; an int; an int that takes k and M; an int64_t; a double; an int that
-// counts the words of `value`, "a|b|c"; a const char *; Sources.
-typedef enum { F_SWITCH, F_INT, F_TOKENS, F_INT64, F_NUMBER, F_CHOICE, F_TEXT, F_PATHS } FlagKind;
+// counts the words of `value`, "a|b|c"; a const char *; Sources; Bitwise.
+typedef enum {
+    F_SWITCH,
+    F_INT,
+    F_TOKENS,
+    F_INT64,
+    F_NUMBER,
+    F_CHOICE,
+    F_TEXT,
+    F_PATHS,
+    F_BITWISE
+} FlagKind;
 
 // On --resume, a setting may change freely, with a notice, or not at all. If it is not given, it
 // keeps the run's value, unless it is for ONE_START only.
@@ -73,6 +83,7 @@ Options flags_parse(int argc, char **argv); // answers --help and --version, and
 
 // ---- options.c: what they mean together ----
 
+Method options_method(const Options *o); // given or by default
 void options_settle(Options *o); // refuses flags that do not go together, and fills in defaults
 void options_settle_schedule(Options *o, int64_t windows); // given how many --data has
 double default_min_lr(int steps, double lr);

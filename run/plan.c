@@ -34,10 +34,12 @@ static Split split_of(const Options *o, int rank) {
     return split_make(&o->split, o->config.kv_heads, o->plan, rank);
 }
 
-// CUDA, cuBLAS and NCCL are allowed a twentieth of a card, and 1 GiB. A host has up to 8 ranks.
+// CUDA and cuBLAS are allowed a twentieth of a card and 1 GiB, and NCCL 1 GiB more. A host has up
+// to 8 ranks.
 static Room room_of(const Options *o) {
     const Card *card = options_card(o);
-    double gib = card && !isfinite(o->memory) ? 0.95 * card->gib - 1 : o->memory;
+    double gib = o->memory;
+    if (card && !isfinite(gib)) gib = 0.95 * card->gib - (o->plan > 1 ? 2 : 1);
     return (Room){gib * GIB, o->host_memory * GIB / MIN(o->plan, 8), INFINITY};
 }
 
@@ -144,7 +146,8 @@ static void print_table(const Options *o, const Plan *chosen, const int *starts)
         "memory/rank", "sent/layer/rank", "imbalance");
     int most = gcd(o->plan / o->split.dp, o->config.kv_heads);
     for (int degree = 1; degree <= most; degree++) {
-        if (most % degree) continue;
+        if (most % degree || !split_suits(o->split.bitwise, o->plan / o->split.dp, degree))
+            continue;
         Options hybrid = *o;
         hybrid.split.method = ATTENTION_HYBRID;
         hybrid.split.ulysses_degree = degree;

@@ -27,10 +27,11 @@ void report_shape(const Options *o, const Split *s) {
     say("ranks    %d = %d data-parallel x %d ring x %d Ulysses",
         s->dp.size * s->ring.size * s->ulysses.size, s->dp.size, s->ring.size, s->ulysses.size);
     if (s->fsdp.size > 1) say("fsdp     groups of %d ranks share out the weights", s->fsdp.size);
-    say("sequence %d tokens in %d %sshard%s, %s with chunks of %d; %d rows per rank",
-        s->layout.seq_len, s->layout.shards, s->bitwise ? "fixed (--bitwise) " : "",
-        plural(s->layout.shards), flag_choice(flag_named("layout"), o->split.layout).text,
-        s->layout.chunk, s->rows);
+    int slices = o->split.bitwise.slices;
+    say("sequence %d tokens in %d %sshard%s%s, %s with chunks of %d; %d rows per rank",
+        s->layout.seq_len, s->layout.shards, s->fixed_slices ? "fixed (--bitwise) " : "",
+        plural(s->layout.shards), text_if(slices > 1, " of %d slices", slices),
+        flag_choice(flag_named("layout"), o->split.layout).text, s->layout.chunk, s->rows);
 }
 
 // How many tokens a target sees before its input, on average over the first million tokens.

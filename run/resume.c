@@ -89,7 +89,9 @@ void resume_take_settings(Options *o, const char *checkpoint) {
     for (const Flag *f = FLAGS; f->help; f++) {
         if (!f->name || f->policy > FIXED || o->given[f - FLAGS]) continue;
         if (other_ranks && is_one_of(f, " attention ulysses-degree layout dp fsdp ")) continue;
-        if (is_one_of(f, " ulysses-degree ") && o->split.method != ATTENTION_HYBRID) continue;
+        bool method_known = flag_given(o, "attention") || flag_given(o, "bitwise");
+        bool not_hybrid = method_known && options_method(o) != ATTENTION_HYBRID;
+        if (is_one_of(f, " ulysses-degree ") && not_hybrid) continue;
         if (is_one_of(f, " steps epochs ") && (o->epochs || flag_given(o, "steps"))) continue;
         if (is_one_of(f, " chunk ") && o->split.layout != LAYOUT_ZIGZAG) continue;
         const json_t *value =

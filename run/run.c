@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "backend/trace.h"
+#include "backend/watchdog.h"
 
 enum { SAVE_SECONDS = 30 * 60, STATUS_STOPPED = 75 };
 
@@ -34,9 +35,9 @@ void run_open(Run *r, int argc, char **argv) {
     ranks_start();
     r->o = flags_parse(argc, argv);
     world.quiet = r->o.json;
-    ranks_set_timeout(r->o.timeout);
+    watchdog_set(r->o.timeout, NULL);
     if (r->o.resume && r->o.out) resume_take_settings(&r->o, newest_checkpoint(&r->o));
-    ranks_set_timeout(r->o.timeout);
+    watchdog_set(r->o.timeout, NULL);
     r->given = settings_given(&r->o);
     options_settle(&r->o);
     inputs_open(&r->in, &r->o, newest_checkpoint(&r->o));
@@ -81,14 +82,12 @@ void run_start(Run *r) {
             quoted(o->out).text);
     if (o->trace && world.rank == 0) check_trace_path(o->trace);
 
-    r->device = device_open(o->threads);
+    r->device = devices_open(o, &m->split);
     m->way = fit_run(o, &r->device);
     if (backend.is_gpu) o->kernels = kernels_choose(o->kernels, &r->device, o->config.head_dim);
+    if (backend.is_gpu && m->split.fixed_slices) devices_check_products(&m->params);
     json_object_set_new(r->settings.values, "kernels",
                         json_string(flag_choice(flag_named("kernels"), o->kernels).text));
-    if (backend.is_gpu && o->timeout) ranks_set_timeout(MAX(o->timeout, 300)); // NCCL starts slowly
-    comm_open(m->split.fsdp.size);
-    ranks_set_timeout(o->timeout);
     r->state.allocate = r->pinned.allocate = r->work.allocate = r->pinned.pinned = true;
     model_reserve_state(m, &r->state, &r->pinned);
     model_reserve_work(m, &r->work, &r->pinned);
@@ -171,7 +170,7 @@ void run_diverged(Run *r, int64_t first_window) {
     fail("step %d, on window%s%s of --data: the loss or its gradient is not finite, or too large "
          "for %s; try a lower --lr%s",
          r->step + 1, plural(r->o.batch), windows.text,
-         r->o.split.bitwise ? "the fixed-point range of --bitwise" : "its sum", advice.text);
+         r->o.split.bitwise.shards ? "the fixed-point range of --bitwise" : "its sum", advice.text);
 }
 
 void run_finish(Run *r, bool stopped) {

@@ -153,6 +153,11 @@ void report_start(const Options *o, const Inputs *in, const Model *m, const Devi
 void report_step(const Options *o, const Step *step, double peak_flops);
 void report_validation(const Inputs *in, const Validation *all);
 
+// ---- devices.c: the first minute on a GPU ----
+
+Device devices_open(const Options *o, const Split *split); // with all peers connected
+void devices_check_products(const Params *params);         // for --bitwise; or ends the run
+
 // ---- fit.c and plan.c: memory, and --plan ----
 
 #define GIB 0x1p30

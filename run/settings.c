@@ -6,6 +6,11 @@
 // JSON must be UTF-8, and a file's name need not be.
 json_t *path_json(const char *path) { return json_string(path) ?: json_string(NOT_UTF8); }
 
+static json_t *bitwise_json(Bitwise b) {
+    if (b.slices > 1) return json_string(bitwise_text(b).text);
+    return b.shards ? json_integer(b.shards) : json_null();
+}
+
 // A flag that is off becomes null, so that it equals one that an older checkpoint lacks.
 static json_t *value_json(const Flag *f, const void *field) {
     const int *n = field;
@@ -19,6 +24,7 @@ static json_t *value_json(const Flag *f, const void *field) {
     case F_NUMBER: return *x < f->min || isinf(*x) ? json_null() : json_real(*x);
     case F_TEXT: return *(char *const *)field ? path_json(*(char *const *)field) : json_null();
     case F_CHOICE: return *n < 0 ? json_null() : json_string(flag_choice(f, *n).text);
+    case F_BITWISE: return bitwise_json(*(const Bitwise *)field);
     case F_PATHS: break;
     }
     json_t *all = sources->count ? json_array() : json_null(), *paths = all;

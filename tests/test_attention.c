@@ -346,7 +346,7 @@ static void attention_case(SplitRequest request, Heads h, const int *tokens, boo
     if (extreme) make_scores_extreme(in.q, in.kv, rows, rows, h);
     Results got = run_attention(request, h, in, world.size);
     if (world.rank < request.dp) check_results(got, &request, h, in, world.rank);
-    if (request.bitwise && world.rank == world.size - 1 && world.size > 1) {
+    if (request.bitwise.shards && world.rank == world.size - 1 && world.size > 1) {
         Results alone = run_attention(request, h, in, 1);
         for (int r = 0; r < RESULTS; r++)
             check_equal(RESULT_NAMES[r], got.of[r], alone.of[r],
@@ -407,12 +407,13 @@ static void test_windows(void) {
                 SplitRequest r = plain_request(16 * held * world.size);
                 r.layout = layout;
                 r.sliding_window = windows[i];
-                r.bitwise = held > 1 ? held * world.size : 0;
+                if (held > 1) r.bitwise = (Bitwise){held * world.size, 1};
                 with_documents(r, (Heads){2, 1, head_size(4, 32)}, i % 2 * 20);
             }
 }
 
-// Every grid of data-parallel groups, ring and Ulysses, as usual and with two shards to a rank.
+// Every grid of data-parallel groups, ring and Ulysses, as usual, and with two shards or two slices
+// to a rank.
 static void test_grids(void) {
     for (int degree = 1; degree <= world.size; degree++)
         for (int u = 1; u <= degree && world.size % degree == 0; u++) {
@@ -423,7 +424,9 @@ static void test_grids(void) {
             r.ulysses_degree = r.method == ATTENTION_HYBRID ? u : 0;
             Heads h = {2 * u, u, head_size(10, 32)};
             with_documents(r, h, 0);
-            r.bitwise = 2 * degree;
+            r.bitwise = (Bitwise){2 * degree, 1};
+            with_documents(r, h, 12);
+            r.bitwise = (Bitwise){degree / u, 2 * u};
             with_documents(r, h, 12);
         }
 }
@@ -434,7 +437,7 @@ static void test_pieces(void) {
     SplitRequest r = plain_request(150 * world.size);
     with_documents(r, (Heads){2, 1, head_size(4, 32)}, 0);
     r.seq_len *= 2;
-    r.bitwise = 2 * world.size;
+    r.bitwise = (Bitwise){2 * world.size, 1};
     if (world.size <= 3) with_documents(r, (Heads){1, 1, head_size(4, 32)}, 200);
     piece = 0;
 }

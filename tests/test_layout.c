@@ -90,14 +90,14 @@ static void check_ranks(const SplitRequest *r, int kv_heads, int ranks, const La
     if (r->method == ATTENTION_HYBRID)
         ulysses = r->ulysses_degree ? r->ulysses_degree : gcd(degree, kv_heads);
     int ring = degree / ulysses;
-    check_near("shards", l->shards, r->bitwise ? r->bitwise : ring, 0);
+    check_near("shards", l->shards, r->bitwise.shards ?: ring, 0);
     for (int rank = 0; rank < ranks; rank++) {
         Split s = split_make(r, kv_heads, ranks, rank);
         check_that(same_layout(&s.layout, l), "rank %d has a layout of its own", rank);
         check_group("ulysses", s.ulysses, ulysses, 1, rank);
         check_group("ring", s.ring, ring, ulysses, rank);
         check_group("dp", s.dp, r->dp, degree, rank);
-        check_near("slices", s.slices, r->bitwise ? r->bitwise / degree : 1, 0);
+        check_near("slices", s.slices, r->bitwise.shards * r->bitwise.slices / degree ?: 1, 0);
         check_near("rows", s.rows, s.slices * s.slice_rows, 0);
         check_near("all ranks' rows", s.rows * degree, l->shards * l->shard_rows, 0);
         check_near("held shards", s.held_shards * ring, l->shards, 0);
@@ -120,7 +120,7 @@ static void test_random(void) {
         check_spans(&l, hands, random_tokens(r.seq_len, 10, random_int(1, r.seq_len)), r.doc_token,
                     r.sliding_window);
         check_ranks(&r, h.kv_heads, ranks, &l, hands);
-        if (r.bitwise) {
+        if (r.bitwise.shards) {
             r.method = ATTENTION_RING, r.dp = 1, r.ulysses_degree = 0;
             Layout alone = split_make(&r, h.kv_heads, 1, 0).layout;
             check_that(same_layout(&alone, &l), "--bitwise has another layout on one rank");

@@ -285,7 +285,7 @@ static void test_differences(void) {
     differences_case(s);
     s.config.tied = false;
     s.request.doc_token = DOC_TOKEN;
-    s.request.bitwise = 2 * world.size;
+    s.request.bitwise = (Bitwise){2 * world.size, 1};
     s.batch = 2;
     s.way.recompute = true;
     differences_case(s);

@@ -49,7 +49,9 @@ void for_each_key_stretch(Block b, int tile_rows, F f) {
         auto lo = std::partition_point(spans, end, [&](Span s) { return s.hi <= l.stretch.lo; });
         auto hi = std::partition_point(spans, end, [&](Span s) { return s.lo < l.stretch.hi; });
         l.tiles = {int(lo - spans) / tile_rows, (int)ceil_div(hi - spans, tile_rows)};
-        if (lo < hi) f(l);
+        if (lo >= hi) continue;
+        f(l);
+        heartbeat();
     }
 }
 

@@ -34,7 +34,7 @@ static bool hopper;
 bool flash_use_hopper(bool asked) {
     hopper = asked && HOPPER;
     // A kernel that traps fails some later call, and nothing tells which kernel it was.
-    device_advice = hopper ? "; if the Hopper kernels are the cause, use --kernels portable" : "";
+    trap_advice = hopper ? "; if the Hopper kernels are the cause, use --kernels portable" : "";
     return hopper == asked;
 }
 

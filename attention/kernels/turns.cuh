@@ -28,6 +28,7 @@ void for_each_query_stretch(const BackwardArgs &g, Block b, F f) {
         written = l.tiles.hi;
         device_zero(g.counters, flash_counters(b.h) * sizeof(int));
         f(l);
+        heartbeat();
     }
 }
 

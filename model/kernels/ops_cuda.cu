@@ -269,4 +269,5 @@ void cross_entropy(float *losses, real *logits, const int *targets, int rows, in
                    int padded_vocab, float scale) {
     launch(cross_entropy_kernel, rows, BLOCK, 2 * sizeof(float) * (BLOCK / WARP), losses, logits,
            targets, vocab, padded_vocab, scale);
+    heartbeat();
 }

@@ -36,20 +36,28 @@ void fixed_to_float(float *x, const int64_t *sums, size_t count) {
     for_each(count, 1, [=] __device__(size_t i) { x[i] = sums[i] * (1 / FIXED_ONE); });
 }
 
+struct alignas(16) Four {
+    float x[4];
+};
+
+// The state may lie on the host, where nothing is cached and every partly used line crosses the
+// bus again. With four floats to a thread, each access of a warp covers 512 bytes without a gap.
 void adamw(float *master, real *working, float *mean, float *variance, const float *grads,
            size_t count, AdamStep step) {
-    for_each(count, 8, [=] __device__(size_t i) {
-        Eight w = load(master + i), m = load(mean + i), v = load(variance + i), g = load(grads + i);
-        for (int j = 0; j < 8; j++) {
-            g[j] *= step.grad_scale;
-            m[j] = (1 - step.rate1) * m[j] + step.rate1 * g[j];
-            v[j] = (1 - step.rate2) * v[j] + step.rate2 * g[j] * g[j];
-            w[j] = w[j] * step.keep -
-                   step.step_size * m[j] / (sqrtf(v[j]) * step.correction + step.eps);
+    for_each(count, 4, [=] __device__(size_t i) {
+        Four w = *(Four *)(master + i), g = *(const Four *)(grads + i);
+        Four m = *(Four *)(mean + i), v = *(Four *)(variance + i);
+        for (int j = 0; j < 4; j++) {
+            g.x[j] *= step.grad_scale;
+            m.x[j] = (1 - step.rate1) * m.x[j] + step.rate1 * g.x[j];
+            v.x[j] = (1 - step.rate2) * v.x[j] + step.rate2 * g.x[j] * g.x[j];
+            w.x[j] = w.x[j] * step.keep -
+                     step.step_size * m.x[j] / (sqrtf(v.x[j]) * step.correction + step.eps);
         }
-        store(mean + i, m);
-        store(variance + i, v);
-        store(master + i, w);
-        store(working + i, w);
+        *(Four *)(mean + i) = m;
+        *(Four *)(variance + i) = v;
+        *(Four *)(master + i) = w;
+        *(uint2 *)(working + i) = make_uint2(pack_bf16(w.x[0], w.x[1]), pack_bf16(w.x[2], w.x[3]));
     });
+    heartbeat();
 }

@@ -33,7 +33,7 @@ static bool asked(void) {
 // With several shards, this one rank computes the blocks of every rank of a zigzag ring.
 static void time_attention(int tokens, Heads h, int shards) {
     SplitRequest request = {
-        .seq_len = tokens, .dp = 1, .bitwise = shards, .doc_token = NO_DOCUMENTS};
+        .seq_len = tokens, .dp = 1, .bitwise = {shards, 1}, .doc_token = NO_DOCUMENTS};
     Split split = split_make(&request, h.kv_heads, 1, 0);
     Attention a;
     attention_reserve(&a, &split, h, true, &memory);

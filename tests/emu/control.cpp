@@ -1,4 +1,5 @@
 // Settings from the environment, the seeded random numbers, injected errors, and faults.
+#include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -41,7 +42,9 @@ struct Injection {
 bool injected(const char *call) {
     static const Injection injection;
     static std::atomic<int> calls;
-    return !strcmp(call, injection.call) && ++calls == injection.nth;
+    if (strcmp(call, injection.call) != 0 || ++calls != injection.nth) return false;
+    while (setting("EMU_SPIN", 0)) sched_yield();
+    return true;
 }
 
 double now() {

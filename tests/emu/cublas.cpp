@@ -64,7 +64,8 @@ static std::vector<float> widen(const Matrix &x) {
 static void multiply(const Matrix &c, const Matrix &a, const Matrix &b, float alpha, float beta,
                      bool sums_stay_fp32) {
     int m = c.rows, n = c.columns, k = a.transposed ? a.rows : a.columns;
-    uint64_t misalignment = ((uintptr_t)a.data | (uintptr_t)b.data | (uintptr_t)c.data) % 16;
+    uint64_t addresses = (uintptr_t)a.data | (uintptr_t)b.data | (uintptr_t)c.data;
+    uint64_t misalignment = addresses % setting("EMU_ALIGNMENT", 16);
     uint64_t shape = random_bits(random_bits(random_bits(m, n), k), misalignment);
     int cuts[3] = {0, k > 1 ? 1 + (int)(shape % (k - 1)) : k, k};
     std::vector<float> dense_a = widen(a), dense_b = widen(b), parts[2];

@@ -6,6 +6,7 @@
 #include "emu.h"
 
 int emu::current_device;
+cudaError_t emu::lasting_error;
 static thread_local cudaError_t last_error;
 
 cudaError_t emu::report(cudaError_t error) { return error ? last_error = error : error; }
@@ -23,6 +24,9 @@ const char *cudaGetErrorString(cudaError_t error) {
     case cudaErrorJitCompilerNotFound: return "PTX JIT compiler library not found";
     case cudaErrorUnsupportedPtxVersion: return "the PTX is of an unsupported toolchain";
     case cudaErrorNotReady: return "device not ready";
+    case cudaErrorECCUncorrectable: return "uncorrectable ECC error encountered";
+    case cudaErrorIllegalAddress: return "an illegal memory access was encountered";
+    case cudaErrorHardwareStackError: return "hardware stack error";
     case cudaErrorLaunchFailure: return "unspecified launch failure";
     }
     return "unrecognized error code";

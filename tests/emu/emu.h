@@ -20,6 +20,7 @@ double now();                                             // in seconds
 // ---- device.cpp ----
 
 extern int current_device;
+extern cudaError_t lasting_error;      // once the device has failed, so does every call
 int architecture();                    // the compute capability, as in 86 or 90
 size_t block_shared_limit();           // in bytes, as GPUs of that capability have it
 cudaError_t report(cudaError_t error); // keeps it for cudaGetLastError
@@ -27,12 +28,13 @@ cudaError_t report(cudaError_t error); // keeps it for cudaGetLastError
 // Opens a call that returns `error` when EMU_FAIL says so, and holds the device until it returns.
 #define EMU_CALL(error)                                                                            \
     std::lock_guard<std::recursive_mutex> held(emu::hold_device());                                \
-    if (emu::injected(__func__)) return error
-#define CUDA_CALL EMU_CALL(emu::report(cudaErrorLaunchFailure))
+    if (emu::lasting_error || emu::injected(__func__)) return error
+#define CUDA_CALL EMU_CALL(emu::report(emu::lasting_error ?: cudaErrorLaunchFailure))
 
 // ---- memory.cpp ----
 
-char *map_guarded(size_t bytes); // whole pages, with a wide stretch on each side that traps
+char *map_guarded(size_t bytes);     // whole pages, with a wide stretch on each side that traps
+bool take_for_library(size_t bytes); // of the device's memory; false if there is not that much
 void poison(void *memory, size_t bytes);
 bool is_poison(const void *memory, size_t bytes);
 bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes);
@@ -50,6 +52,7 @@ std::recursive_mutex &hold_device();
 void enqueue(cudaStream_t stream, std::function<void()> work);
 // Work that needs other ranks: `poll` never blocks, and is called until it returns true.
 void enqueue_transfer(cudaStream_t stream, std::function<bool()> poll);
+void enqueue_endless(cudaStream_t stream);
 void count_overlap(cudaStream_t stream); // of its next work with transfers that it need not follow
 void finish_stream(cudaStream_t stream);
 void finish_device();

@@ -4,6 +4,7 @@
 // a barrier.
 #include <dlfcn.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <map>
@@ -246,7 +247,10 @@ static void run_grid(dim3 grid, size_t shared_bytes) {
 
 void launch(cudaStream_t stream, const void *kernel, dim3 grid, int block_threads,
             size_t shared_bytes, std::function<void()> thread_body) {
-    EMU_CALL((void)report(cudaErrorLaunchFailure));
+    EMU_CALL((void)report(lasting_error ?: cudaErrorLaunchFailure));
+    if (injected("trap")) lasting_error = cudaErrorIllegalAddress;
+    if (injected("ecc")) lasting_error = cudaErrorECCUncorrectable;
+    if (injected("stuck")) return enqueue_endless(stream);
     if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535)
         fault("a launch with a grid of %u x %u x %u", grid.x, grid.y, grid.z);
     if (block_threads < 1 || block_threads > MAX_THREADS)
@@ -259,6 +263,8 @@ void launch(cudaStream_t stream, const void *kernel, dim3 grid, int block_thread
         count_overlap(stream);
         attention_blocks.count += (size_t)grid.x * grid.y * grid.z;
         if (attention_blocks.mode == 2) return;
+        static const long long delay = setting("EMU_SLOW", 0);
+        if (delay) enqueue(stream, [] { usleep(1000 * delay); });
     }
     enqueue(stream, [=, thread_body = std::move(thread_body)] {
         blockDim = dim3(block_threads);

@@ -180,6 +180,12 @@ static void release(void *memory, bool pinned) {
     if (!pinned) bytes_in_use -= a->bytes;
 }
 
+bool take_for_library(size_t bytes) {
+    if (bytes > capacity() - bytes_in_use) return false;
+    bytes_in_use += bytes;
+    return true;
+}
+
 } // namespace emu
 
 // ---- The runtime's calls ----

@@ -11,6 +11,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -21,9 +22,12 @@ using namespace emu;
 
 #define NCCL_CALL EMU_CALL(ncclSystemError)
 
+enum Path { SENDING, RECEIVING, COLLECTIVES };
+
 struct ncclComm {
     MPI_Comm mpi; // unused by one rank alone
     int rank, size;
+    std::set<std::pair<Path, int>> connected = {}; // with the peer
 };
 
 enum Kind { MESSAGE, ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER };
@@ -141,6 +145,16 @@ static bool poll(Transfer &t) {
 
 // ---- Asking for one ----
 
+// A peer takes EMU_NCCL_MEMORY at first use, half for each direction. A communicator's collectives
+// take as much as a peer.
+static bool connect(ncclComm_t comm, Path path, int peer = -1) {
+    if (peer == comm->rank || !comm->connected.insert({path, peer}).second) return true;
+    if (take_for_library(setting("EMU_NCCL_MEMORY", 0) / (path == COLLECTIVES ? 1 : 2)))
+        return true;
+    last_error = "Cuda failure 2 'out of memory'";
+    return false;
+}
+
 static void check_group(const Transfer &t) {
     int to_self = 0;
     for (const Message &send : t.sends) to_self += send.peer == t.comm->rank;
@@ -200,6 +214,7 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclSend(const void *data, size_t count, ncclDataType_t type, int to, ncclComm_t comm,
                       cudaStream_t stream) {
     NCCL_CALL;
+    if (!connect(comm, SENDING, to)) return ncclUnhandledCudaError;
     open_group(comm).sends.push_back(message({count, type, MESSAGE}, data, to, comm, stream));
     return ncclSuccess;
 }
@@ -207,6 +222,7 @@ ncclResult_t ncclSend(const void *data, size_t count, ncclDataType_t type, int t
 ncclResult_t ncclRecv(void *data, size_t count, ncclDataType_t type, int from, ncclComm_t comm,
                       cudaStream_t stream) {
     NCCL_CALL;
+    if (!connect(comm, RECEIVING, from)) return ncclUnhandledCudaError;
     open_group(comm).receives.push_back(message({count, type, MESSAGE}, data, from, comm, stream));
     return ncclSuccess;
 }
@@ -216,6 +232,7 @@ static ncclResult_t collective(Call call, const void *from, void *to, ncclComm_t
                                cudaStream_t stream) {
     if (group_depth || (call.kind != ALL_GATHER && call.type == ncclChar))
         fault("this kind of collective is not emulated");
+    if (!connect(comm, COLLECTIVES)) return ncclUnhandledCudaError;
     size_t from_step = call.kind == REDUCE_SCATTER ? call.bytes() : 0,
            to_step = call.kind == ALL_GATHER ? call.bytes() : 0;
     bool in_place =
@@ -346,14 +363,17 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t *error) {
 }
 
 ncclResult_t ncclGetVersion(int *version) {
-    *version = 22800;
+    *version = (int)setting("EMU_NCCL_VERSION", 22800);
     return ncclSuccess;
 }
 
 const char *ncclGetLastError(ncclComm_t) { return last_error; }
 
 const char *ncclGetErrorString(ncclResult_t result) {
-    return result == ncclSuccess        ? "no error"
-           : result == ncclInvalidUsage ? "invalid usage"
-                                        : "unhandled system error";
+    switch (result) {
+    case ncclSuccess: return "no error";
+    case ncclInvalidUsage: return "invalid usage";
+    case ncclUnhandledCudaError: return "unhandled cuda error";
+    default: return "unhandled system error";
+    }
 }

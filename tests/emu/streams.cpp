@@ -137,6 +137,11 @@ void enqueue_transfer(cudaStream_t stream, std::function<bool()> poll) {
     push(named(stream), std::move(poll), true);
 }
 
+void enqueue_endless(cudaStream_t stream) {
+    push(
+        named(stream), [] { return false; }, false);
+}
+
 void count_overlap(cudaStream_t stream) {
     Clock after = named(stream).end;
     after.resize(streams.size());

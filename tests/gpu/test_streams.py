@@ -98,10 +98,10 @@ def test_large_messages_arrive_and_do_not_deadlock(tmp_path, ranks, backend):
         ("cudaStreamSynchronize:0:2", "rank 0 .*CUDA: .*cudaStreamSynchronize"),
         ("cublasGemmEx:1:9", "rank 1 .*cuBLAS: .*cublasGemmEx"),
         ("ncclCommInitRank:2:1", "rank 2 .*NCCL: .*ncclCommInitRank"),
-        ("ncclSend:1:4", "rank 1 .*NCCL: .*ncclSend"),
+        ("ncclSend:1:9", "rank 1 .*NCCL: .*ncclSend"),
         ("ncclCommGetAsyncError:2:2", "rank 2 .*NCCL: .*a transfer"),
-        ("die:1:4", "another rank died"),
-        ("hang:1:4", "within 1 seconds"),
+        ("die:1:9", "another rank died"),
+        ("hang:1:9", "within 1 seconds: a rank, its GPU or the network"),
     ],
 )
 def test_one_failure_ends_all_ranks_with_one_line(text, failure, cause):

@@ -7,9 +7,10 @@ import re
 import struct
 
 import pytest
-from harness import BACKENDS, CUDA_SOURCE, SMALL, read_log, refused, train
+from harness import BACKENDS, CUDA_SOURCE, SMALL, error_line, read_log, refused, train
 
 TWELVE_HEADS = "--layers 2 --dim 40 --heads 24 --kv-heads 12 --head-dim 6 --ffn 56"
+EIGHT_HEADS = "--layers 1 --dim 32 --heads 8 --kv-heads 8 --head-dim 32 --ffn 32"
 DOCUMENTS = "--doc-token 46"
 
 
@@ -117,6 +118,105 @@ def test_a_degree_that_does_not_divide_is_refused(text, ranks, flags):
     line = refused(f"--data {text} {SMALL} --seq-len 64 --bitwise 6 {flags}", ranks=ranks)
     assert "--bitwise" in line
     assert re.search(r"\b1\D+2\D+3\D+6\b", line), line
+
+
+# ---- Several slices to a shard ----
+
+
+def splits_that_suit_2x4():
+    """Every grid of 1, 2, 4 and 8 ranks with a ring of 1 or 2."""
+    for ranks, dp, ring in itertools.product((1, 2, 4, 8), (1, 2, 4, 8), (1, 2)):
+        if ulysses := ranks // (dp * ring):
+            method = "ring" if ulysses == 1 else "ulysses" if ring == 1 else "hybrid"
+            degree = f"--ulysses-degree {ulysses}" * (method == "hybrid")
+            yield ranks, f"--dp {dp} --attention {method} {degree}"
+
+
+def test_2x4_has_one_hash_on_every_split_that_suits(bits):
+    variants = [*splits_that_suit_2x4(), (8, ""), (4, "--fsdp 2"), (8, "--dp 2 --fsdp all")]
+    assert len(variants) == 16 + 3
+    flags = f"{EIGHT_HEADS} --seq-len 150 --steps 2 --batch 8 --bitwise 2x4 {DOCUMENTS}"
+    assert_one_hash(bits, flags, variants)
+
+
+@pytest.mark.parametrize("backend", CUDA_SOURCE)
+def test_2x4_in_the_cuda_source(bits, backend):
+    variants = [(1, ""), (2, "--attention ring"), (4, "--dp 2 --fsdp 2"), (8, "--ulysses-degree 4")]
+    flags = f"{EIGHT_HEADS} --seq-len 70 --steps 2 --batch 2 --bitwise 2x4"
+    assert_one_hash(bits, flags, variants, backend)
+
+
+def test_a_number_alone_means_one_slice_to_a_shard(bits):
+    flags = f"{SMALL} --seq-len 150 --bitwise"
+    assert bits(f"{flags} 4") == bits(f"{flags} 4X1") != bits(f"{flags} 4x2")
+
+
+def test_one_shard_costs_ulysses_no_more_attention_blocks(text):
+    def blocks(flag):
+        flags = f"{EIGHT_HEADS} --data {text} --seq-len 640 --steps 1 --attention ulysses {flag}"
+        output = train(flags, "emu", 4, env={"EMU_BLOCKS": "1"}).stdout
+        return sum(map(int, re.findall(r"launched (\d+) blocks", output)))
+
+    assert blocks("") == blocks("--bitwise 1x4") < blocks("--bitwise 4")
+
+
+def test_a_resume_takes_over_the_slices_and_the_method_that_follows(bits, tmp_path):
+    flags, out = f"{EIGHT_HEADS} --seq-len 70 --steps 4", tmp_path / "cut"
+    bits(f"{flags} --bitwise 2x4 --ulysses-degree 2 --stop-after 1", ranks=4, out=out)
+    for ranks, more, grid in [(4, "--stop-after 2", (2, 2)), (8, "", (1, 8))]:
+        resumed = bits(f"{flags} --resume {more}", ranks=ranks, out=out)
+        settings = json.loads((out / "run.json").read_text())
+        assert (settings["grid"]["ring"], settings["grid"]["ulysses"]) == grid
+    assert settings["bitwise"] == "2x4" and resumed == bits(f"{flags} --bitwise 2x4")
+
+
+@pytest.mark.parametrize(
+    "ranks, flags, cause, hybrid",
+    [
+        (4, "--attention ring", "the ring size (4)", "1, 2, 4, 8"),
+        (8, "--ulysses-degree 2", "the ring size (4)", "1, 2, 4, 8"),
+        (8, "--kv-heads 2 --attention ulysses", "the ring size (4)", "1, 2, 4"),
+        (3, "", "the CP degree (3)", "1, 2, 4, 8"),
+        (16, "", "the CP degree (16)", "1, 2, 4, 8"),
+    ],
+)
+def test_a_split_that_does_not_suit_is_refused_with_those_that_do(ranks, flags, cause, hybrid):
+    model = f"{EIGHT_HEADS} --bitwise 2x4"
+    line = refused(f"{model} {flags} --plan {ranks}")
+    assert cause in line and f": {hybrid} with --attention hybrid and no" in line
+    assert line.endswith(" 1, 2 with --attention ring")
+    advised = f"{model} {flags.replace('--ulysses-degree 2', '')} --attention hybrid"
+    for degree in hybrid.split(", "):
+        assert (
+            "2 fixed (--bitwise) shards of 4 slices" in train(f"{advised} --plan {degree}").stdout
+        )
+
+
+def test_the_plan_and_the_advice_list_only_splits_that_suit():
+    flags = f"{EIGHT_HEADS} --bitwise 2x4 --plan 8"
+    assert re.findall(r" (\d) x (\d) +\d", train(flags).stdout) == [("2", "4"), ("1", "8")]
+    assert refused(f"{flags} --ulysses-degree 3").endswith("these work: 4, 8")
+
+
+@pytest.mark.parametrize(
+    "value", ["0", "2x", "x4", "2x0", "2x-1", "2x4x2", "2*4", "2.5", "256x256"]
+)
+def test_a_value_of_another_form_is_refused(value):
+    assert f"such as 2x8, with 16384 slices in all at most; not '{value}'" in refused(
+        f"--plan 1 --bitwise {value}"
+    )
+
+
+@pytest.mark.parametrize("dim, alignment, holds", [(64, 128, 1), (64, 256, 0), (40, 32, 0)])
+def test_a_cublas_whose_bits_depend_on_the_address_is_refused(text, dim, alignment, holds):
+    flags = f"{SMALL} --dim {dim} --data {text} --seq-len 16 --steps 1"
+    env = {"EMU_ALIGNMENT": str(alignment)}
+    done = train(f"{flags} --bitwise 2", "emu", 2, status=1 - holds, env=env)
+    assert holds or "at another address" in error_line(done.stderr)
+    train(flags, "emu", env=env)
+
+
+# ---- The range of the fixed point ----
 
 
 def scale_tensor(path, name, factor):

@@ -8,6 +8,7 @@
 
 #include "attention/flash.h"
 #include "backend/comm.h"
+#include "backend/watchdog.h"
 
 typedef struct {
     int64_t checks, failures;
@@ -245,7 +246,7 @@ void test_main(int argc, char **argv, const TestGroup *groups, int count) {
     Device device = device_open(threads);
     if (test_hopper && (device.capability != 90 || !flash_use_hopper(true)))
         refuse("the Hopper kernels need a Hopper GPU, and a build that has them");
-    ranks_set_timeout(600);
+    watchdog_set(600, NULL);
     comm_open(1);
 
     for (int g = 0; g < count; g++) {

@@ -28,12 +28,14 @@ SplitRequest random_request(Heads *h, int ranks, int longest) {
     if (r.layout == LAYOUT_ZIGZAG && random_int(0, 1)) r.chunk = random_int(1, 40);
     if (random_int(0, 1)) r.doc_token = DOC_TOKEN;
     if (random_int(0, 2) == 0) r.sliding_window = random_int(1, random_int(1, r.seq_len));
-    if (random_int(0, 2) == 0) r.bitwise = degree * random_int(1, degree > 4 ? 2 : 3);
+    if (random_int(0, 2) == 0) r.bitwise = (Bitwise){degree * random_int(1, degree > 4 ? 2 : 3), 1};
 
     int ulysses = r.method == ATTENTION_RING      ? 1
                   : r.method == ATTENTION_ULYSSES ? degree
                                                   : random_divisor(degree);
     if (r.method == ATTENTION_HYBRID && random_int(0, 1)) r.ulysses_degree = ulysses;
+    if (r.bitwise.shards && r.seq_len % 2)
+        r.bitwise = (Bitwise){r.bitwise.shards / ulysses, ulysses * (1 + r.seq_len % 3)};
     h->kv_heads = ulysses * random_int(1, ulysses > 2 ? 1 : 3);
     h->heads = h->kv_heads * random_int(1, h->kv_heads > 3 ? 2 : 3);
     int any_size = 2 * random_int(1, 10);
@@ -56,7 +58,8 @@ const char *request_flags(const SplitRequest *r, Heads h) {
     append_flag(text, sizeof text, "--dp", r->dp, 1);
     append_flag(text, sizeof text, "--ulysses-degree", r->ulysses_degree, 0);
     append_flag(text, sizeof text, "--chunk", r->chunk, 0);
-    append_flag(text, sizeof text, "--bitwise", r->bitwise, 0);
+    append_flag(text, sizeof text, "--bitwise", r->bitwise.shards, 0);
+    append_flag(text, sizeof text, "x", r->bitwise.slices, r->bitwise.shards > 0);
     append_flag(text, sizeof text, "--doc-token", r->doc_token, NO_DOCUMENTS);
     append_flag(text, sizeof text, "under a window of", r->sliding_window, 0);
     return text;

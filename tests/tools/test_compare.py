@@ -204,7 +204,8 @@ def reproduce(arguments, status):
 def test_reproduce(text, tmp_path):
     out = tmp_path / "a sweep"
     output = reproduce(f"{text} {SMALL} --seq-len 64 --steps 5 '--out={out}' --bitwise 8", status=0)
-    usual, bitwise = output.split("Against")[1:]
+    usual, bitwise, seeds = output.split("Against")[1:]
+    assert "seed 0 -> 1" in seeds and "The runs differ by up to" in seeds
     assert "The runs differ" in usual
     assert "The runs are identical at all 5 steps" in bitwise
     assert (out / "curves.png").read_bytes().startswith(PNG)
@@ -215,6 +216,14 @@ def test_reproduce(text, tmp_path):
         assert {run["bitwise"] or 0 for run in runs} == {shards}
 
 
+def test_reproduce_takes_the_splits_that_suit_its_slices(text, tmp_path):
+    output = reproduce(f"{text} {SMALL} --seq-len 64 --steps 2 --seed 7 --out {tmp_path}", status=0)
+    assert "The runs are identical at all 2 steps" in output and "seed 7 -> 6" in output
+    runs = {p.parent.name: json.loads(p.read_text()) for p in tmp_path.glob("bitwise/*/run.json")}
+    assert runs.keys() == {"ring-1", "ring-2", "ulysses-2", "hybrid-4"}
+    assert {run["bitwise"] for run in runs.values()} == {"2x2"}
+
+
 @pytest.mark.parametrize(
     "arguments, cause",
     [
@@ -222,6 +231,8 @@ def test_reproduce(text, tmp_path):
         ("absent.txt", "absent.txt"),
         ("{text} --stepz 3", "--stepz"),
         ("{text} --bitwise 6", "multiple of 4"),
+        ("{text} --bitwise 2x3", "multiple of 4"),
+        ("{text} --bitwise 2x", "such as 2x2"),
         ("{text} --attention=ulysses", "--attention"),
     ],
 )

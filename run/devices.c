@@ -1,0 +1,69 @@
+// Opens each rank's device, connects the ranks, and checks what a run will rely on.
+#include "backend/comm.h"
+#include "backend/watchdog.h"
+#include "run/run.h"
+
+// Seconds. CUDA and NCCL may open slowly, but after that a first exchange is quick or never ends.
+enum { LEAST_TO_OPEN = 300, FIRST_EXCHANGE = 100 };
+
+static const char FIRST_EXCHANGE_ADVICE[] =
+    "the first exchange between the GPUs hangs. Try NCCL_P2P_DISABLE=1; in Docker, "
+    "--shm-size=1g; between hosts, NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows the paths that NCCL "
+    "chose";
+
+// NCCL takes memory for each peer at their first exchange: over 3 GiB on eight H100s.
+static void exchange_with_all_peers(const Split *split) {
+    float *number = device_alloc(sizeof *number);
+    device_zero(number, sizeof *number);
+    for (Among ranks = AMONG_ALL; ranks <= AMONG_REPLICAS; ranks++) {
+        comm_all_reduce(number, 1, SUM_FLOAT, ranks);
+        comm_wait();
+    }
+    attention_connect(split);
+    device_free(number);
+}
+
+Device devices_open(const Options *o, const Split *split) {
+    if (backend.is_gpu && o->timeout) watchdog_set(MAX(o->timeout, LEAST_TO_OPEN), NULL);
+    Device device = device_open(o->threads);
+    comm_open(split->fsdp.size);
+    ranks_agree();
+    if (backend.is_gpu) {
+        watchdog_set(flag_given(o, "timeout") ? o->timeout : FIRST_EXCHANGE, FIRST_EXCHANGE_ADVICE);
+        exchange_with_all_peers(split);
+        ranks_agree();
+    }
+    watchdog_set(o->timeout, NULL);
+    return device;
+}
+
+// ---- cuBLAS under --bitwise ----
+
+enum { SIDE = 256, CELLS = SIDE * SIDE };
+
+// Squares a random matrix, with the operand and the result `offset` elements into their buffers.
+static void square_at(float *result, int offset) {
+    Memory memory = {.allocate = true};
+    real *matrix = memory_take(&memory, (CELLS + SIDE) * sizeof *matrix);
+    float *floats = memory_take(&memory, (CELLS + SIDE) * sizeof *floats);
+    for (int i = 0; i < CELLS; i++) result[i] = (int32_t)random_bits(0, i) * 0x1p-31f;
+    device_upload(floats, result, CELLS * sizeof *floats);
+    device_narrow(matrix + offset, floats, CELLS);
+    device_gemm(floats + offset, true, 0, matrix + offset, false, matrix + offset, true, SIDE, SIDE,
+                SIDE);
+    device_download(result, floats + offset, CELLS * sizeof *floats);
+    memory_release(&memory);
+}
+
+// cuBLAS may choose its kernel by a pointer's alignment, and each split puts rows and weights at
+// other addresses. All are multiples of 64 elements, but for the vectors that precede the weights.
+void devices_check_products(const Params *params) {
+    static float aligned[CELLS], shifted[CELLS];
+    square_at(aligned, 0);
+    square_at(shifted, gcd(64, params->units[VECTORS].count % 64));
+    for (int i = 0; i < CELLS; i++)
+        if (aligned[i] != shifted[i])
+            fail("this cuBLAS gives other bits when a matrix lies at another address, so --bitwise "
+                 "cannot hold here; leave it out, or try another version of cuBLAS");
+    ranks_agree();
+}
