@@ -31,12 +31,15 @@ static void refuse_for_bitwise(Bitwise b, int kv_heads, int degree, int ulysses)
     Text cause = text_of("the CP degree (%d) does not divide", degree);
     if (b.shards * b.slices % degree == 0)
         cause = text_of("the ring size (%d) does not divide the shards of", degree / ulysses);
-    refuse("%s --bitwise %s; these degrees work: %s%s", cause.text, bitwise_text(b).text,
-           hybrid.text,
+    int most = gcd(degree, kv_heads);
+    Text other = bitwise_text((Bitwise){degree / most, most});
+    refuse("%s --bitwise %s; these degrees work: %s%s. On these ranks, use --attention hybrid "
+           "--ulysses-degree %d%s",
+           cause.text, bitwise_text(b).text, hybrid.text,
            text_if(b.slices > 1,
-                   " with --attention hybrid and no --ulysses-degree, and %s with "
-                   "--attention ring",
-                   divisors(b.shards).text));
+                   " with --attention hybrid and %d KV heads, and %s with --attention ring",
+                   kv_heads, divisors(b.shards).text),
+           most, text_if(!split_suits(b, degree, most), " --bitwise %s", other.text));
 }
 
 static int ulysses_degree(const SplitRequest *request, int kv_heads, int degree) {

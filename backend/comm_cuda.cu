@@ -11,9 +11,9 @@ static int group_rank;
 
 NORETURN static void report_nccl(ncclResult_t result, const char *call) {
     const char *detail = ncclGetLastError(NULL);
-    crash("NCCL: %s%s, in %.*s; NCCL_DEBUG=WARN shows more", ncclGetErrorString(result),
+    crash("NCCL: %s%s, in %.*s; %sNCCL_DEBUG=WARN shows more", ncclGetErrorString(result),
           text_if(*detail, " (%.*s)", (int)strcspn(detail, "\n"), detail), (int)strcspn(call, "("),
-          call);
+          call, text_if(strstr(detail, "/dev/shm"), "in Docker, give --shm-size=1g; "));
 }
 
 static void check_nccl(ncclResult_t result, const char *call) {

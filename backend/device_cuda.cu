@@ -71,7 +71,8 @@ static void let_ranks_share_gpus() {
 
 Device device_open(int) {
     int count = 0;
-    cudaError_t error = cudaGetDeviceCount(&count);
+    cudaError_t error;
+    WAITING_ON_GPU(error = cudaGetDeviceCount(&count)); // this starts the driver
     if (error != cudaSuccess || count == 0)
         fail("found no CUDA GPU on %s (%s); `make BACKEND=cpu train` builds ./train for the CPU",
              world.host, cudaGetErrorString(error == cudaSuccess ? cudaErrorNoDevice : error));

@@ -9,6 +9,7 @@ void watchdog_set(double seconds, const char *advice);
 double watchdog_seconds(void);
 
 // MPI and CUDA spin while they wait, which looks like work. So a call that may wait is noted first.
+// A wait for someone to read the output is no advance, but only other ranks give up on it.
 typedef enum { WORKING, WAITING_FOR_RANKS, WAITING_FOR_DEVICE, WAITING_FOR_OUTPUT } Activity;
 void watchdog_note(Activity now);
 

@@ -28,7 +28,7 @@ void gradients_clear(Gradients *g, int sequences) {
     device_zero(g->report, report_bytes(g));
     device_zero(sums_at(g, 0), g->params->held * sum_bytes(type_of(g)));
     if (g->slices) device_zero(g->values, g->params->held * sizeof *g->values);
-    // A sum has at most two terms (in a tied matrix) per shard and sequence, and must stay in 2^63.
+    // A sum has at most two terms (in a tied matrix) per slice and sequence, and must stay in 2^63.
     g->limit = 0x1p62 / FIXED_ONE / ((double)MAX(g->slices, 1) * sequences);
 }
 

@@ -6,10 +6,9 @@
 // Seconds. CUDA and NCCL may open slowly, but after that a first exchange is quick or never ends.
 enum { LEAST_TO_OPEN = 300, FIRST_EXCHANGE = 100 };
 
-static const char FIRST_EXCHANGE_ADVICE[] =
-    "the first exchange between the GPUs hangs. Try NCCL_P2P_DISABLE=1; in Docker, "
-    "--shm-size=1g; between hosts, NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows the paths that NCCL "
-    "chose";
+#define WHAT_TO_TRY                                                                                \
+    "Try NCCL_P2P_DISABLE=1; in Docker, --shm-size=1g; between hosts, NCCL_SOCKET_IFNAME. "        \
+    "NCCL_DEBUG=INFO shows the paths that NCCL chose"
 
 // NCCL takes memory for each peer at their first exchange: over 3 GiB on eight H100s.
 static void exchange_with_all_peers(const Split *split) {
@@ -24,12 +23,14 @@ static void exchange_with_all_peers(const Split *split) {
 }
 
 Device devices_open(const Options *o, const Split *split) {
-    if (backend.is_gpu && o->timeout) watchdog_set(MAX(o->timeout, LEAST_TO_OPEN), NULL);
+    if (backend.is_gpu && o->timeout)
+        watchdog_set(MAX(o->timeout, LEAST_TO_OPEN), "NCCL does not open. " WHAT_TO_TRY);
     Device device = device_open(o->threads);
     comm_open(split->fsdp.size);
     ranks_agree();
     if (backend.is_gpu) {
-        watchdog_set(flag_given(o, "timeout") ? o->timeout : FIRST_EXCHANGE, FIRST_EXCHANGE_ADVICE);
+        watchdog_set(flag_given(o, "timeout") ? o->timeout : FIRST_EXCHANGE,
+                     "the first exchange between the GPUs hangs. " WHAT_TO_TRY);
         exchange_with_all_peers(split);
         ranks_agree();
     }

@@ -29,7 +29,7 @@ const Flag FLAGS[] = {
     {"layout", LAYOUTS, F_CHOICE, AT(split.layout), 0, 0, NOTED, "(zigzag; contiguous under a short sliding window)", "who owns which position"},
     {"chunk", "N", F_TOKENS, AT(split.chunk), 1, MAX_SEQ_LEN, NOTED, "(half a shard; 128 at most with documents)", "tokens in a zigzag chunk"},
     {"dp", "N", F_INT, AT(split.dp), 1, MAX_RANKS, FREE, "1", "data-parallel groups; the CP degree is ranks / N"},
-    {"bitwise", "R[xU]", F_BITWISE, AT(split.bitwise), 1, MAX_RANKS, NOTED, "(off)", "R shards of U slices: the same bits if the ring divides R, and the CP degree R * U"},
+    {"bitwise", "R[xU]", F_BITWISE, AT(split.bitwise), 1, MAX_RANKS, NOTED, "(off)", "R shards of U slices: the same bits where the ring divides R and the CP degree divides R * U"},
     {"recompute", "", F_SWITCH, AT(recompute), 0, 0, ONE_START, "(if needed)", "repeat each layer's matrix products, to keep less"},
     {"offload", "", F_SWITCH, AT(offload), 0, 0, ONE_START, "(if needed)", "--recompute, with what it keeps in host memory"},
     {"memory", "GIB", F_NUMBER, AT(memory), 0, 1e9, ONE_START, "(what is free, less a margin)", "the most that a rank's tensors take of its device"},

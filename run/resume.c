@@ -86,9 +86,12 @@ void resume_take_settings(Options *o, const char *checkpoint) {
     o->resumed = saved;
     json_t *given = json_object_get(saved, "given") ?: guess_given(saved);
     bool other_ranks = number(saved, "ranks") != (o->plan ?: world.size);
+    bool bitwise =
+        json_object_get(given, "bitwise") && !json_is_null(json_object_get(given, "bitwise"));
     for (const Flag *f = FLAGS; f->help; f++) {
         if (!f->name || f->policy > FIXED || o->given[f - FLAGS]) continue;
-        if (other_ranks && is_one_of(f, " attention ulysses-degree layout dp fsdp ")) continue;
+        if (other_ranks && is_one_of(f, " attention ulysses-degree dp fsdp ")) continue;
+        if (other_ranks && !bitwise && is_one_of(f, " layout ")) continue; // it decides the bits
         bool method_known = flag_given(o, "attention") || flag_given(o, "bitwise");
         bool not_hybrid = method_known && options_method(o) != ATTENTION_HYBRID;
         if (is_one_of(f, " ulysses-degree ") && not_hybrid) continue;

@@ -107,10 +107,11 @@ def test_the_usual_mode_does_differ(bits, backend, method):
     assert bits(flags, backend, 1) != bits(flags, backend, 2)
 
 
-def test_a_resume_on_other_ranks(bits, tmp_path):
-    flags = f"{SMALL} --seq-len 70 --batch 2 --bitwise 4"
+@pytest.mark.parametrize("layout", ["", "--layout striped", "--chunk 4"])
+def test_a_resume_on_other_ranks(bits, tmp_path, layout):
+    flags = f"{SMALL} --seq-len 70 --batch 2 --bitwise 4 {layout}"
     bits(f"{flags} --stop-after 1 --attention hybrid", ranks=4, out=tmp_path / "cut")
-    assert bits(f"{flags} --resume --dp 2", ranks=2, out=tmp_path / "cut") == bits(flags)
+    assert bits("--resume --dp 2", ranks=2, out=tmp_path / "cut") == bits(flags)
 
 
 @pytest.mark.parametrize("ranks, flags", [(4, ""), (8, "--dp 2 --batch 2")])
@@ -183,8 +184,9 @@ def test_a_resume_takes_over_the_slices_and_the_method_that_follows(bits, tmp_pa
 def test_a_split_that_does_not_suit_is_refused_with_those_that_do(ranks, flags, cause, hybrid):
     model = f"{EIGHT_HEADS} --bitwise 2x4"
     line = refused(f"{model} {flags} --plan {ranks}")
-    assert cause in line and f": {hybrid} with --attention hybrid and no" in line
-    assert line.endswith(" 1, 2 with --attention ring")
+    assert cause in line and f": {hybrid} with --attention hybrid and " in line
+    assert " 1, 2 with --attention ring" in line
+    train(f"{model} {flags} --plan {ranks} {line.split(', use ')[1]}")
     advised = f"{model} {flags.replace('--ulysses-degree 2', '')} --attention hybrid"
     for degree in hybrid.split(", "):
         assert (

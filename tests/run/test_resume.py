@@ -90,7 +90,7 @@ def test_the_split_is_taken_over_only_on_as_many_ranks(text, out):
         [
             (4, "", ["hybrid", 2, "striped", 2, 4, 4]),
             (4, "--attention ring", ["ring", None, "striped", 2, 4, 4]),
-            (1, "", ["ring", None, "zigzag", 1, 1, 4]),
+            (1, "", ["ring", None, "striped", 1, 1, 4]),
         ],
         2,
     ):
