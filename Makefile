@@ -35,16 +35,17 @@ ifeq ($(BACKEND),cuda)
 endif
 HOPPER ?= 1
 
-# The model and the schedules exist once. A back end is the files that end in its name.
+# The model and the schedules exist once. A back end is its folder in backend/, and the kernels
+# whose files end in its name.
 FOLDERS := run data model attention backend
-C_FILES := $(wildcard $(FOLDERS:=/*.c) $(FOLDERS:=/*/*.c))
-CU_FILES := $(wildcard $(FOLDERS:=/*.cu) $(FOLDERS:=/kernels/*.cu))
-SOURCES := $(filter-out %_cpu.c,$(C_FILES))
+CPU_FILES := $(wildcard backend/cpu/*.c $(FOLDERS:=/kernels/*_cpu.c))
+CU_FILES := $(wildcard backend/cuda/*.cu $(FOLDERS:=/kernels/*_cuda.cu))
+SOURCES := $(filter-out $(CPU_FILES),$(wildcard $(FOLDERS:=/*.c) $(FOLDERS:=/*/*.c)))
 HOPPER_CU := attention/kernels/hopper/launch.cu
 CU_FILES += $(if $(filter 1,$(HOPPER)),$(HOPPER_CU))
 
 ifeq ($(BACKEND),cpu)
-  SOURCES += $(filter %_cpu.c,$(C_FILES))
+  SOURCES += $(CPU_FILES)
   REAL    := float
   OPENMP  := -fopenmp
   LINK    := $(CC)
@@ -75,7 +76,7 @@ COMPILE_C   := $(CC) -std=c11 $(COMMON) $(MATH) $(JUMPS) $(OPENMP) $(CFLAGS)
 COMPILE_CXX := $(CXX) -std=c++17 -Itests/emu/include $(COMMON) -Wno-unknown-pragmas \
                -fno-strict-aliasing -Wno-psabi $(CXXFLAGS)
 ifeq ($(BACKEND),cuda)
-  include backend/cuda.mk
+  include backend/cuda/cuda.mk
 else
   COMPILE_CU := $(COMPILE_CXX) -DHOPPER=$(HOPPER) -x c++
   COMPILE_HOPPER = $(COMPILE_CU) $(1) -MMD -MP -c $< -o $@
@@ -84,7 +85,8 @@ LINK_PROGRAM = $(LINK) $(SANITIZE) $(OPENMP) $(LDFLAGS) -o $@ $^ $(LIBS) $(MPI_L
                -ljansson -lm -pthread
 
 OBJECTS := $(SOURCES:%=$(BUILD)/%.o)
-TESTS   := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/test_*.c))
+C_TESTS := $(wildcard tests/*/test_*.c)
+TESTS   := $(patsubst %.c,$(BUILD)/tests/%,$(notdir $(C_TESTS)))
 SUPPORT := $(patsubst %,$(BUILD)/%.o,$(wildcard tests/support/*.c))
 
 .PHONY: all train tests install dist mutants clean FORCE
@@ -104,7 +106,9 @@ train: $(BUILD)/train
 
 tests: $(BUILD)/train $(BUILD)/scripts/benchmarks/bench_kernels $(TESTS)
 
-$(BUILD)/tests/%: $(BUILD)/tests/%.c.o $(SUPPORT) $(BUILD)/libcontext.a
+# The programs lie side by side in tests/, whichever folder has their source.
+.SECONDEXPANSION:
+$(TESTS): $(BUILD)/$$(wildcard tests/*/$$(@F).c).o $(SUPPORT) $(BUILD)/libcontext.a
 	$(LINK_PROGRAM)
 
 $(BUILD)/scripts/benchmarks/bench_kernels $(BUILD)/docs/pictures/facts: %: %.c.o $(BUILD)/libcontext.a
@@ -137,7 +141,7 @@ $(BUILD)/tuning/%/hopper.o: $(HOPPER_CU) $(BUILD)/flags
 $(BUILD)/tuning/%/bench_kernels: $(BUILD)/tuning/%/hopper.o $(BUILD)/scripts/benchmarks/bench_kernels.c.o $(BUILD)/libcontext.a
 	$(LINK_PROGRAM)
 
-$(BUILD)/tuning/%/test_attention: $(BUILD)/tuning/%/hopper.o $(BUILD)/tests/test_attention.c.o $(SUPPORT) $(BUILD)/libcontext.a
+$(BUILD)/tuning/%/test_attention: $(BUILD)/tuning/%/hopper.o $(BUILD)/tests/attention/test_attention.c.o $(SUPPORT) $(BUILD)/libcontext.a
 	$(LINK_PROGRAM)
 
 # Changes when the compilers or their flags do, which rebuilds everything.

@@ -5,7 +5,7 @@
 //
 // Rows of a shard rise in position. Positions from seq_len on are padding.
 #pragma once
-#include "backend/common.h"
+#include "backend/host/common.h"
 
 typedef struct {
     int seq_len;

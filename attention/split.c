@@ -1,6 +1,6 @@
 #include "attention/split.h"
 
-#include "backend/ranks.h"
+#include "backend/host/ranks.h"
 
 enum {
     ROW_MULTIPLE = 8,     // 16 bytes of bf16, which cuBLAS needs for full speed

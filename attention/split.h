@@ -3,7 +3,7 @@
 // ranks take equal parts of them in rank order.
 #pragma once
 #include "attention/layout.h"
-#include "backend/host.h"
+#include "backend/host/host.h"
 
 typedef enum { ATTENTION_RING, ATTENTION_ULYSSES, ATTENTION_HYBRID } Method;
 typedef enum { LAYOUT_ZIGZAG, LAYOUT_CONTIGUOUS, LAYOUT_STRIPED } LayoutKind;

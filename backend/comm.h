@@ -1,8 +1,8 @@
-// Transfers of device memory between ranks: comm_cpu.c (MPI) or comm_cuda.cu (NCCL).
+// Transfers of device memory between ranks: cpu/comm.c (MPI) or cuda/comm.cu (NCCL).
 // A transfer starts after the compute asked for so far and runs beside what is asked for next.
 // Its buffers are off limits until comm_wait.
 #pragma once
-#include "backend/ranks.h"
+#include "backend/host/ranks.h"
 
 typedef struct {
     const void *send;

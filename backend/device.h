@@ -1,8 +1,8 @@
-// The device that a rank computes on: device_cpu.c or device_cuda.cu, as the Makefile links it.
+// The device that a rank computes on: cpu/device.c or cuda/device.cu, as the Makefile links it.
 // Work runs in the order it is asked for, but may still be running when a call returns.
 // Only device_download waits for it.
 #pragma once
-#include "backend/common.h"
+#include "backend/host/common.h"
 
 typedef struct {
     uint16_t bits;
@@ -53,7 +53,7 @@ void device_zero(void *memory, size_t bytes);
 void device_fill(float *x, float value, size_t count);
 void device_narrow(real *to, const float *from, size_t count); // CUDA: count is a multiple of 8
 
-// c[m][n] = beta c + a[m][k] b[k][n], where c holds reals or floats: gemm_cpu.c or gemm_cuda.cu.
+// c[m][n] = beta c + a[m][k] b[k][n], where c holds reals or floats: cpu/gemm.c or cuda/gemm.cu.
 // A transposed matrix is stored the other way round.
 void device_gemm(void *c, bool c_is_float, float beta, const real *a, bool a_transposed,
                  const real *b, bool b_transposed, int m, int n, int k);

@@ -1,6 +1,6 @@
 #include "backend/memory.h"
 
-#include "backend/host.h"
+#include "backend/host/host.h"
 
 // Each buffer is its own allocation, so that sanitizers see an overrun from one into the next.
 void *memory_take(Memory *memory, double bytes) {

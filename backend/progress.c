@@ -5,7 +5,7 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
-#include "backend/ranks.h"
+#include "backend/host/ranks.h"
 #include "backend/trace.h"
 
 static float *done, asked; // `done` is pinned, and NULL with no terminal

@@ -1,6 +1,6 @@
 #include "backend/trace.h"
 
-#include "backend/ranks.h"
+#include "backend/host/ranks.h"
 
 typedef struct {
     Lane lane;

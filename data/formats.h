@@ -1,6 +1,6 @@
 // What a data file holds, told from its bytes and its suffix. Nothing here opens a file or exits.
 #pragma once
-#include "backend/disk.h"
+#include "backend/host/disk.h"
 
 enum { BYTES_FINGERPRINT = 1 };
 enum { TOKEN_VOCAB_LIMIT = 1 << 24 }; // the largest vocabulary that a file may record

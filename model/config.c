@@ -1,7 +1,7 @@
 #include "model/config.h"
 
 #include "attention/flash.h"
-#include "backend/ranks.h"
+#include "backend/host/ranks.h"
 
 const Family FAMILIES[FAMILY_COUNT] = {
     [LLAMA] = {.type = "llama", .architecture = "LlamaForCausalLM"},

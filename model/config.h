@@ -1,6 +1,6 @@
 // The shape of a Llama-style decoder.
 #pragma once
-#include "backend/common.h"
+#include "backend/host/common.h"
 
 // Families differ from Llama in these switches alone. A sliding window is not one of them: it is a
 // field of Config.

@@ -1,6 +1,6 @@
 #include "model/params.h"
 
-#include "backend/ranks.h"
+#include "backend/host/ranks.h"
 
 enum { VOCAB_MULTIPLE = 64 };
 

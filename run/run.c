@@ -3,8 +3,8 @@
 
 #include <unistd.h>
 
+#include "backend/host/watchdog.h"
 #include "backend/trace.h"
-#include "backend/watchdog.h"
 
 enum { SAVE_SECONDS = 30 * 60, STATUS_STOPPED = 75 };
 

@@ -3,7 +3,7 @@
 #pragma once
 #include "model/model.h"
 #include "run/checkpoint/checkpoint.h"
-#include "run/options.h"
+#include "run/setup/options.h"
 
 // Losses are summed in fixed point, so that no split changes their sum.
 enum { MAX_BINS = 64 };

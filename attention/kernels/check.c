@@ -3,8 +3,8 @@
 // two documents under a causal mask. In the second, a query sees all the keys after it, so that
 // even the last keys get gradients that are large enough to judge.
 #include "attention/flash.h"
+#include "backend/host/ranks.h"
 #include "backend/memory.h"
-#include "backend/ranks.h"
 
 enum { CALLS = 2, RUNS = 4, SAMPLED_ROWS = 16, GROUP = 2, LARGEST_HEAD = 128, MOST_TILES = 132 };
 enum { Q, KV, DOUT, DELTA, INPUTS };

@@ -3,7 +3,7 @@
 #pragma once
 #include <algorithm>
 
-#include "backend/gpu.cuh"
+#include "backend/cuda/gpu.cuh"
 
 extern "C" {
 #include "attention/flash.h"

@@ -1,6 +1,6 @@
 #include "attention/flash.h"
 
-#include "backend/cpu.h"
+#include "backend/cpu/vectors.h"
 
 void flash_delta(float *delta, const real *dout, const real *out, size_t count, int head_dim) {
 #pragma omp parallel for

@@ -2,7 +2,7 @@
 #pragma once
 #include "attention/flash.h"
 #include "attention/kernels/product_cpu.h"
-#include "backend/ranks.h"
+#include "backend/host/ranks.h"
 
 // One thread's copies. d is the head size; `wide` is d in whole panels. The arrays have room for
 // any head size, but only the pages in use take memory.

@@ -1,6 +1,6 @@
 // The inner loops of CPU attention: three small matrix products, on matrices in panels.
 #pragma once
-#include "backend/tile_cpu.h"
+#include "backend/cpu/tile.h"
 
 enum {
     STRIP = 3 * PANEL,       // queries whose scores, [KEYS][STRIP], stay in the first-level cache

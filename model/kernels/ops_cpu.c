@@ -2,7 +2,7 @@
 
 #include <omp.h>
 
-#include "backend/cpu.h"
+#include "backend/cpu/vectors.h"
 
 void embed_forward(real *x, const int *tokens, const real *table, int rows, int dim) {
 #pragma omp parallel for

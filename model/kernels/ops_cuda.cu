@@ -1,5 +1,5 @@
 // The token-local ops. All are bound by memory, so a thread moves eight elements at a time.
-#include "backend/gpu.cuh"
+#include "backend/cuda/gpu.cuh"
 
 extern "C" {
 #include "model/ops.h"

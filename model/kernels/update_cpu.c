@@ -1,6 +1,6 @@
 #include "model/update.h"
 
-#include "backend/cpu.h"
+#include "backend/cpu/vectors.h"
 
 enum { FEW = 1 << 14 }; // elements that are not worth waking threads for
 

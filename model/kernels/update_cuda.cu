@@ -1,4 +1,4 @@
-#include "backend/gpu.cuh"
+#include "backend/cuda/gpu.cuh"
 
 extern "C" {
 #include "model/update.h"

@@ -1,6 +1,6 @@
 // Models on disk. Rank 0 touches the files. Functions that return text return NULL or a problem.
 #pragma once
-#include "backend/disk.h"
+#include "backend/host/disk.h"
 #include "model/params.h"
 
 // ---- config_json.c: the config.json of transformers, versions 4 and 5 ----

@@ -1,6 +1,6 @@
 // The safetensors format: a 64-bit length, that much JSON, then the tensors end to end.
 #pragma once
-#include "backend/disk.h"
+#include "backend/host/disk.h"
 #include "model/params.h"
 
 typedef enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16 } Dtype;

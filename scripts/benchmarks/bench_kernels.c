@@ -7,8 +7,8 @@
 #include <stdlib.h>
 
 #include "attention/attention.h"
-#include "backend/cpu.h"
-#include "backend/ranks.h"
+#include "backend/cpu/vectors.h"
+#include "backend/host/ranks.h"
 
 static Memory memory = {.allocate = true};
 

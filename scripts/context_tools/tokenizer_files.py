@@ -14,7 +14,7 @@ MASK = (1 << 64) - 1
 
 
 def checksum(data: bytes, first_index: int) -> int:
-    """The checksum of backend/disk.c, but not yet taken modulo 2^64."""
+    """The checksum of backend/host/disk.c, but not yet taken modulo 2^64."""
     total = 0
     for index, at in enumerate(range(0, len(data), 8), first_index + 1):
         word = data[at : at + 8]

@@ -85,7 +85,7 @@ def test_no_calls_between_the_files_of_run_go_in_a_circle():
     offers = {source: symbols(source, "--defined-only") for source in ROOT.glob("run/**/*.c")}
     needs = {source: symbols(source, "--undefined-only") for source in offers}
     calls = {a: {b for b in offers if needs[a] & offers[b]} for a in offers}
-    assert ROOT / "run/folder.c" in calls[ROOT / "run/run.c"]
+    assert ROOT / "run/out/folder.c" in calls[ROOT / "run/run.c"]
     TopologicalSorter(calls).prepare()  # raises on a cycle
 
 

@@ -7,7 +7,7 @@
 #include <atomic>
 #include <chrono>
 
-#include "backend/common.h"
+#include "backend/host/common.h"
 #include "emu.h"
 
 namespace emu {

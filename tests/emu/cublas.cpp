@@ -5,7 +5,7 @@
 #include <deque>
 #include <vector>
 
-#include "backend/common.h"
+#include "backend/host/common.h"
 #include "emu.h"
 
 using namespace emu;

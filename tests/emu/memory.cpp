@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "backend/common.h"
+#include "backend/host/common.h"
 #include "emu.h"
 
 namespace emu {

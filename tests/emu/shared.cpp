@@ -5,7 +5,7 @@
 #include <map>
 #include <vector>
 
-#include "backend/common.h"
+#include "backend/host/common.h"
 #include "emu.h"
 
 namespace emu {

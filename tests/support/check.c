@@ -8,7 +8,7 @@
 
 #include "attention/flash.h"
 #include "backend/comm.h"
-#include "backend/watchdog.h"
+#include "backend/host/watchdog.h"
 
 typedef struct {
     int64_t checks, failures;

@@ -7,7 +7,7 @@
 // bit.
 #pragma once
 #include "backend/device.h"
-#include "backend/ranks.h"
+#include "backend/host/ranks.h"
 
 typedef struct {
     const char *name;

@@ -1,4 +1,4 @@
-// The stand-in for backend/ptx.cuh, which documents these functions.
+// The stand-in for backend/cuda/ptx.cuh, which documents these functions.
 #pragma once
 #include <cuda_runtime.h>
 

@@ -1,4 +1,4 @@
-// The stand-in for backend/ptx_hopper.cuh, which documents these functions.
+// The stand-in for backend/cuda/ptx_hopper.cuh, which documents these functions.
 #pragma once
 #include <cuda.h>
 #include <ptx.cuh>

@@ -1,4 +1,5 @@
-// Hopper's maps, for tests/gpu/test_hopper.py to compare with CuTe's; and waits that go wrong.
+// Hopper's maps, for tests/attention/test_hopper.py to compare with CuTe's; and waits that go
+// wrong.
 #include <iostream>
 #include <ptx_hopper.cuh>
 

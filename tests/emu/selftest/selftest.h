@@ -1,5 +1,5 @@
-// Small CUDA programs that are right, or wrong in one chosen way. tests/gpu/test_emulator.py runs
-// `emu_selftest CASE [FLAW]` and knows what each must report.
+// Small CUDA programs that are right, or wrong in one chosen way. tests/backend/test_emulator.py
+// runs `emu_selftest CASE [FLAW]` and knows what each must report.
 #pragma once
 #include <stdio.h>
 #include <stdlib.h>

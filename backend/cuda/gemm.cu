@@ -1,6 +1,6 @@
 #include <cublas_v2.h>
 
-#include "backend/gpu.cuh"
+#include "backend/cuda/gpu.cuh"
 
 #define CUBLAS(call) WAITING_ON_GPU(check_cublas(call, #call))
 static void check_cublas(cublasStatus_t status, const char *call) {

@@ -1,4 +1,4 @@
-#include "backend/gpu.cuh"
+#include "backend/cuda/gpu.cuh"
 
 Backend backend = {BACKEND_NAME, true, true};
 

@@ -66,7 +66,7 @@ def test_a_gpu_has_only_bf16(text, tmp_path, backend):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction is x86's")
-@pytest.mark.parametrize("source", ["backend/gemm_cpu.c", "attention/kernels/flash_cpu.c"])
+@pytest.mark.parametrize("source", ["backend/cpu/gemm.c", "attention/kernels/flash_cpu.c"])
 @pytest.mark.parametrize(
     "features, used", [("-mavx512bf16", True), ("-mavx512bf16 -mamx-bf16", False)]
 )

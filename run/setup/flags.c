@@ -1,7 +1,7 @@
 // The table of flags, and how the words of a command line become values.
 #include <ctype.h>
 
-#include "run/options.h"
+#include "run/setup/options.h"
 
 // In the order of their enums.
 static const char METHODS[] = "ring|ulysses|hybrid", LAYOUTS[] = "zigzag|contiguous|striped";

@@ -1,4 +1,4 @@
-#include "backend/ranks.h"
+#include "backend/host/ranks.h"
 
 #include <fcntl.h>
 #include <mpi.h>
@@ -8,7 +8,7 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
-#include "backend/watchdog.h"
+#include "backend/host/watchdog.h"
 
 enum { CLAIM, ALIVE, ADVANCED }; // the tags of notes
 

@@ -1,7 +1,7 @@
 // Shared by the CPU back end's files: vectors as wide as the machine's, in GCC's and Clang's
 // portable notation.
 #pragma once
-#include "backend/common.h"
+#include "backend/host/common.h"
 
 #if defined(__AVX512F__)
 enum { LANES = 16 };

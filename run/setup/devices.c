@@ -1,6 +1,6 @@
 // Opens each rank's device, connects the ranks, and checks what a run will rely on.
 #include "backend/comm.h"
-#include "backend/watchdog.h"
+#include "backend/host/watchdog.h"
 #include "run/run.h"
 
 // Seconds. CUDA and NCCL may open slowly, but after that a first exchange is quick or never ends.

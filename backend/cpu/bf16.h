@@ -1,7 +1,7 @@
 // --precision bf16 on the CPU. Once a product has packed its operands, it rounds them, and puts two
 // terms of each sum into the place of one float. The product is then half as deep.
 #pragma once
-#include "backend/cpu.h"
+#include "backend/cpu/vectors.h"
 #include "backend/device.h"
 
 // vdpbf16ps multiplies and adds both halves at once. The Xeons with AMX are slower with it than

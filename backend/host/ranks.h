@@ -1,7 +1,7 @@
 // The processes of a run: who they are, how their hosts agree, and how they end.
 // This is MPI on every back end. Tensors travel through comm.h instead.
 #pragma once
-#include "backend/host.h"
+#include "backend/host/host.h"
 
 typedef struct {
     int rank, size;           // among all ranks

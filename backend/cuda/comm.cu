@@ -2,7 +2,7 @@
 // events order the two streams.
 #include <nccl.h>
 
-#include "backend/gpu.cuh"
+#include "backend/cuda/gpu.cuh"
 
 static ncclComm_t communicator, among[3]; // of all ranks; and by Among, or NULL for a rank alone
 static int group_rank;

@@ -4,7 +4,7 @@
 #include <jansson.h>
 #include <sys/stat.h>
 
-#include "backend/ranks.h"
+#include "backend/host/ranks.h"
 
 typedef struct {
     uint8_t *data;

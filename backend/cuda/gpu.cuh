@@ -4,8 +4,8 @@
 
 extern "C" {
 #include "backend/comm.h"
+#include "backend/host/watchdog.h"
 #include "backend/trace.h"
-#include "backend/watchdog.h"
 }
 
 // Kernels and cuBLAS run on the first. Every NCCL call goes on the second, so that they all keep

@@ -3,7 +3,7 @@
 #include <linux/limits.h>
 #include <time.h>
 
-#include "backend/common.h"
+#include "backend/host/common.h"
 
 void *host_alloc(size_t count, size_t size);               // zeroed memory, or a crash
 void *host_resize(void *array, size_t count, size_t size); // likewise, but not zeroed

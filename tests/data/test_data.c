@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "backend/ranks.h"
+#include "backend/host/ranks.h"
 #include "data/windows.h"
 
 static int64_t number(const char *text) { return strtoll(text, NULL, 10); }
@@ -64,7 +64,7 @@ static json_t *show_stream(char **args, int arg_count) {
 
 int main(int argc, char **argv) {
     if (getenv("OMPI_COMM_WORLD_SIZE")) ranks_start(); // MPI takes longer to start than any case
-    if (argc < 6) refuse("see the top of tests/test_data.c for the arguments");
+    if (argc < 6) refuse("see the top of tests/data/test_data.c for the arguments");
     json_t *shown =
         strcmp(argv[1], "pick") ? show_stream(argv + 2, argc - 2) : show_picks(argv + 2);
     if (world.rank == 0 && json_dumpf(shown, stdout, JSON_COMPACT)) crash("cannot print");

@@ -3,7 +3,7 @@
 // A matrix that is "in panels" is cut into runs of PANEL columns: [columns / PANEL][rows][PANEL].
 // Every stride is then a constant at any size, and the loops spend nothing on addresses.
 #pragma once
-#include "backend/bf16_cpu.h"
+#include "backend/cpu/bf16.h"
 
 // A register tile is TILE_ROWS rows of one panel. Twelve vectors and their operands fill 16
 // registers. Arm and AVX-512 have 32, and a larger tile loads less for each multiplication.

@@ -4,9 +4,9 @@
 #include <mpi.h>
 #include <omp.h>
 
-#include "backend/cpu.h"
+#include "backend/cpu/vectors.h"
+#include "backend/host/watchdog.h"
 #include "backend/trace.h"
-#include "backend/watchdog.h"
 
 enum { MESSAGE_BYTES = 1 << 30 }; // MPI counts in ints
 // MPI allocates scratch as large as a collective. So those run in turn, in small pieces.

@@ -2,7 +2,7 @@
 // decides, so its bits depend on neither the blocks nor the threads.
 #include <omp.h>
 
-#include "backend/tile_cpu.h"
+#include "backend/cpu/tile.h"
 
 enum {
     DEPTH = 256, // b is packed [DEPTH][COLS] at a time, which stays in the second-level cache

@@ -6,8 +6,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "backend/cpu.h"
-#include "backend/ranks.h"
+#include "backend/cpu/vectors.h"
+#include "backend/host/ranks.h"
 #include "backend/trace.h"
 
 Backend backend = {BACKEND_NAME, false, false};

@@ -23,7 +23,7 @@ LIBS := $(CUDA_LIBS) $(patsubst %,-Xlinker -rpath=%,$(sort $(dir $(filter /%,$(C
 GENCODE := $(foreach a,$(GPU_ARCHS),-gencode arch=compute_$(a),code=sm_$(a)) \
            -gencode arch=compute_$(lastword $(GPU_ARCHS)),code=compute_$(lastword $(GPU_ARCHS))
 NVCC_COMMON := $(NVCC) -std=c++17 --extended-lambda -O3 -lineinfo $(DEFINES) -DHOPPER=$(HOPPER) $(CUDA_INCLUDES) \
-               -Ibackend -Xcompiler -Wall,-Wextra -Xptxas -warn-spills \
+               -Ibackend/cuda -Xcompiler -Wall,-Wextra -Xptxas -warn-spills \
                $(if $(WERROR),-Werror all-warnings -Xcompiler -Werror -Xptxas -Werror) $(NVCCFLAGS)
 COMPILE_CU := $(NVCC_COMMON) $(GENCODE)
 

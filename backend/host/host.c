@@ -2,7 +2,7 @@
 #include <errno.h>
 #include <stdarg.h>
 
-#include "backend/ranks.h"
+#include "backend/host/ranks.h"
 
 void *host_alloc(size_t count, size_t size) {
     void *memory = calloc(MAX(count, 1), size);

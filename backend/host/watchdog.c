@@ -1,9 +1,9 @@
-#include "backend/watchdog.h"
+#include "backend/host/watchdog.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "backend/ranks.h"
+#include "backend/host/ranks.h"
 
 static _Atomic double timeout;
 static const char *_Atomic special_advice;

@@ -1,5 +1,5 @@
 // What the flags mean together: partners, defaults that follow other flags, and the model's sizes.
-#include "run/options.h"
+#include "run/setup/options.h"
 
 #include "run/checkpoint/checkpoint.h"
 

@@ -1,4 +1,4 @@
-#include "backend/disk.h"
+#include "backend/host/disk.h"
 
 #include <errno.h>
 #include <fcntl.h>
