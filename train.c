@@ -12,9 +12,10 @@
 // have to add up their gradients.
 static Step train_step(Run *r, int64_t first) {
     Model *m = &r->model;
-    Inputs *in = &r->in;
+    Inputs *in = &r->inputs;
+    const Workload *work = &r->options->work;
     Group dp = m->split.dp;
-    int batch = r->o.batch;
+    int batch = work->batch;
     double start = seconds_now(), flops = 0;
     int64_t targets = inputs_targets(in, first, batch);
 
@@ -32,31 +33,36 @@ static Step train_step(Run *r, int64_t first) {
     run_check_inputs(r);
     if (!isfinite(totals.loss) || !isfinite(totals.grad_norm)) run_diverged(r, first);
     // Ranks that hold the same weights have the same gradients, so they make the same update.
-    optimizer_step(&m->params, m->grads.values, totals.grad_norm, &r->o.schedule, ++r->step);
+    r->step++;
+    optimizer_step(&m->params, m->grads.values, totals.grad_norm, &work->schedule, r->step);
     if (!targets) totals.loss = NAN; // and not a perfect 0
-    return (Step){r->step, totals, flops, .seconds = seconds_now() - start};
+    return (Step){.number = r->step,
+                  .totals = totals,
+                  .lr = schedule_lr(&work->schedule, r->step),
+                  .tokens = (int64_t)batch * work->split.seq_len,
+                  .flops = flops * dp.size,
+                  .seconds = seconds_now() - start};
 }
 
 static void train(Run *r) {
-    const Options *o = &r->o;
+    const Options *o = r->options;
     while (r->step < r->last_step) {
-        if (o->trace && r->step + 1 == r->last_step) trace_start();
-        Step step = train_step(r, (int64_t)r->step * o->batch);
+        if (r->trace && r->step + 1 == r->last_step) trace_start();
+        Step step = train_step(r, (int64_t)r->step * o->work.batch);
         trace_stop();
-        if (every(o->val_every, r->step) || r->step == o->schedule.steps)
-            step.val = validate(&r->model, &r->in);
+        if (every(o->val_every, r->step) || r->step == o->work.schedule.steps)
+            step.val = validate(&r->model, &r->inputs);
         run_end_step(r, &step); // logs, and may save or stop
+        free(step.val.sets);
     }
 }
 
 int main(int argc, char **argv) {
     static Run run;
-    run_open(&run, argc, argv);
-    if (run.o.plan) plan_print(&run.o, &run.in);
-    run_start(&run);
-    if (run.o.schedule.steps)
+    run_start(&run, argc, argv);
+    if (run.options->work.schedule.steps)
         train(&run);
     else
         run_without_steps(&run);
-    run_finish(&run, run.o.sample && !sample(&run.model, &run.work, &run.o));
+    run_finish(&run);
 }

@@ -22,7 +22,7 @@ Windows windows_open(Tokens *tokens, int seq_len, int vocab, bool shuffle, uint6
     const char *error = tokens_read(tokens, start, 0, checked, vocab);
     free(start);
     if (error) refuse("%s", error);
-    int64_t count = (tokens->count - 1) / seq_len;
+    int64_t count = windows_in(tokens, seq_len);
     return (Windows){tokens, seq_len, vocab, count, shuffle, seed, .share = count};
 }
 

@@ -5,7 +5,7 @@
 typedef struct {
     Tokens *tokens;
     int seq_len, vocab;
-    int64_t count; // floor((tokens - 1) / seq_len)
+    int64_t count;
     bool shuffle;
     uint64_t seed;
     double share;   // of a mix, in any unit
@@ -18,6 +18,8 @@ typedef struct {
     Windows *sources;
     int count;
 } Mix;
+
+static inline int64_t windows_in(const Tokens *t, int seq_len) { return (t->count - 1) / seq_len; }
 
 // Refuses a stream that is shorter than one window, or whose start has a token past the vocabulary.
 Windows windows_open(Tokens *tokens, int seq_len, int vocab, bool shuffle, uint64_t seed);

@@ -9,13 +9,14 @@ enum { STEPS_BETWEEN_COMPARISONS = 32, FEWEST_TOKENS = 2048 };
 
 // The loss of the loaded weights on the next steps' windows. NaN stands for no result.
 static double loss_ahead(Run *r) {
-    int count = MAX(JUDGING_STEPS * r->o.batch, FEWEST_TOKENS / r->o.split.seq_len);
-    Inputs in = r->in; // a copy, so that a window that cannot be read does not end the run yet
-    progress_begin("judging a checkpoint", ceil_div(count, r->o.split.dp) * r->o.config.layers);
-    Validation v = evaluate(&r->model, &in, in.data, (int64_t)r->step * r->o.batch, count);
+    const Workload *w = &r->options->work;
+    int count = MAX(JUDGING_STEPS * w->batch, FEWEST_TOKENS / w->split.seq_len);
+    Inputs in = r->inputs; // a copy, so that a window that cannot be read does not end the run yet
+    progress_begin("judging a checkpoint", ceil_div(count, w->split.dp) * w->config.layers);
+    Losses v = evaluate(&r->model, &in, in.data, (int64_t)r->step * w->batch, count);
     double loss = mean_loss(&v, 0, v.bins);
     // Weights that have overflowed give every token the same probability, and never learn again.
-    return fabs(loss - log(r->o.config.vocab)) > 1e-5 ? loss : NAN;
+    return fabs(loss - log(r->model.config.vocab)) > 1e-5 ? loss : NAN;
 }
 
 // Loads each checkpoint from the healthy one on. The newest whose loss is at most `slack` times the
@@ -24,8 +25,9 @@ static void compare(Run *r, double slack, double bound) {
     Health *h = &r->folder.health;
     double lowest = INFINITY;
     int before = h->healthy_step;
-    for (int step = before - 1; (step = folder_next_whole(&r->folder, step));) {
-        checkpoint_load(&r->model.params, folder_checkpoint(r->o.out, step).text);
+    for (int step = folder_next_whole(&r->folder, before - 1); step;
+         step = folder_next_whole(&r->folder, step)) {
+        checkpoint_load(&r->model.params, folder_checkpoint(r->folder.name, step).text);
         double loss = loss_ahead(r);
         if (loss < bound && loss <= slack * lowest) h->healthy_step = step;
         lowest = fmin(lowest, loss);
@@ -37,7 +39,7 @@ static void compare(Run *r, double slack, double bound) {
 
 // The run's own weights come back from its newest checkpoint, so that must be whole.
 static void compare_and_go_on(Run *r, double slack) {
-    Text newest = folder_checkpoint(r->o.out, r->step);
+    Text newest = folder_checkpoint(r->folder.name, r->step);
     if (!folder_next_whole(&r->folder, r->step - 1)) return;
     compare(r, slack, INFINITY);
     if (!folder_next_whole(&r->folder, r->step - 1))
@@ -49,19 +51,19 @@ static void compare_and_go_on(Run *r, double slack) {
 void judge_crowded_folder(Run *r) {
     const Health *h = &r->folder.health;
     int since = r->step - MAX(h->healthy_step, h->compared_step);
-    bool due = health_removable(h) > r->o.keep + 2 && since > STEPS_BETWEEN_COMPARISONS;
+    bool due = health_removable(h) > r->folder.keep + 2 && since > STEPS_BETWEEN_COMPARISONS;
     if (r->step == r->folder.saved_step && ranks_any(due)) compare_and_go_on(r, 1);
 }
 
 // No step follows the last checkpoint. It is worth judging only while an older one could then go.
 void judge_last_checkpoint(Run *r) {
     Health *h = &r->folder.health;
-    if (!ranks_any(health_removable(h) > r->o.keep)) return;
+    if (!ranks_any(health_removable(h) > r->folder.keep)) return;
     health_judge(h, r->step, loss_ahead(r));
     if (ranks_any(r->folder.writes && h->healthy_step < r->step))
         compare_and_go_on(r, ABOUT_AS_GOOD);
-    folder_prune(&r->folder, r->o.keep);
-    if (health_removable(h) > r->o.keep)
+    folder_prune(&r->folder);
+    if (health_removable(h) > r->folder.keep)
         say("notice: more than --keep checkpoints stay, since the last was not shown to be as "
             "good");
 }
@@ -70,6 +72,6 @@ void judge_last_checkpoint(Run *r) {
 // had a healthy one that its log does not show, so there it need only beat random weights.
 void judge_after_divergence(Run *r) {
     const Health *h = &r->folder.health;
-    double fresh = r->settings.saved ? log(r->o.config.vocab) : h->first_loss;
+    double fresh = r->settings.saved ? log(r->model.config.vocab) : h->first_loss;
     compare(r, ABOUT_AS_GOOD, h->healthy_step ? INFINITY : fresh + 1);
 }

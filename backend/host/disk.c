@@ -179,6 +179,20 @@ const char *object_write(const char *path, const json_t *object) {
     return error;
 }
 
+// Each value is written apart, so that one which needs 17 digits does not lengthen the others.
+const char *object_append(FILE *file, json_t *object) {
+    const char *key, *before = "{";
+    json_t *value;
+    json_object_foreach(object, key, value) {
+        char *text = json_text(value, 0);
+        fprintf(file, "%s\"%s\": %s", before, key, text);
+        free(text);
+        before = ", ";
+    }
+    fputs("}\n", file);
+    return os_problem(fflush(file) || ferror(file));
+}
+
 json_t *hash_json(uint64_t hash) { return json_sprintf("%016" PRIx64, hash); }
 
 Text show(const json_t *value) {

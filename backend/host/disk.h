@@ -34,8 +34,9 @@ const char *object_read(json_t **object, const char *path);
 
 const char *file_write(const char *path, Bytes bytes);
 const char *object_write(const char *path, const json_t *object);
-const char *file_finish(FILE *file, bool written); // syncs and closes
-const char *sync_folder(const char *path);         // makes new and changed names last
+const char *object_append(FILE *file, json_t *object); // as one line, flushed but not synced
+const char *file_finish(FILE *file, bool written);     // syncs and closes
+const char *sync_folder(const char *path);             // makes new and changed names last
 const char *rename_synced(const char *from, const char *to, const char *folder);
 const char *make_folders(const char *path);  // like mkdir -p
 const char *remove_folder(const char *path); // like rm -rf

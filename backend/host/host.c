@@ -40,6 +40,22 @@ Text quoted(const char *word) {
     return text_of("%s'", t.text);
 }
 
+// With three significant digits.
+static Text scaled(double x, double base, const char *const units[6]) {
+    int unit = 0;
+    for (; x >= 999.5 && unit < 5; unit++) x /= base;
+    if (unit == 0 || x >= 99.95) return text_of("%.0f%s", x, units[unit]);
+    return text_of("%.*f%s", x < 9.995 ? 2 : 1, x, units[unit]);
+}
+
+Text bytes_text(double bytes) {
+    return scaled(bytes, 1024, (const char *[]){" B", " KiB", " MiB", " GiB", " TiB", " PiB"});
+}
+
+Text count_text(double count) {
+    return scaled(count, 1000, (const char *[]){"", "k", "M", "G", "T", "P"});
+}
+
 const char *keep_problem(const char *text) {
     static Text line;
     line = text_of("%s", text);

@@ -1,5 +1,5 @@
 // --plan: who would own what, and what each way to split would cost.
-#include "run/run.h"
+#include "run/console/console.h"
 
 enum { RANKS_LISTED = 16 };
 static const double HOPPER_SHARE = 0.5; // of a card's peak, assumed with the Hopper kernels
@@ -12,8 +12,8 @@ static void count_pairs(int64_t *pairs, const Layout *l, const int *starts, int 
     int rows = layout_rows_before(l, shard, l->seq_len);
     for (int64_t row = 0, n; row < rows; row += n) {
         int64_t first = layout_position(l, shard, row);
-        for (n = 1; row + n < rows && (row + n) % l->chunk && starts[first + n] == starts[first];)
-            n++;
+        n = 1;
+        while (row + n < rows && (row + n) % l->chunk && starts[first + n] == starts[first]) n++;
         for (int step = 0; step < l->steps; step++) {
             Span span = layout_span(l, starts, first, ring_key_shard(l, shard, step));
             pairs[step] += n * (span.hi - span.lo);
@@ -23,29 +23,33 @@ static void count_pairs(int64_t *pairs, const Layout *l, const int *starts, int 
 }
 
 typedef struct {
-    Split split; // rank 0's
+    Workload work;
+    Room room;
+    const Card *card; // or NULL
+    Split split;      // rank 0's
     Fit fit;
     int64_t *pairs; // [ring ranks], for one head
     int64_t all_pairs;
     double imbalance;
 } Plan;
 
-static Split split_of(const Options *o, int rank) {
-    return split_make(&o->split, o->config.kv_heads, o->plan, rank);
+static Split split_of(const Workload *w, int rank) {
+    return split_make(&w->split, w->config.kv_heads, w->ranks, rank);
 }
 
 // CUDA and cuBLAS are allowed a twentieth of a card and 1 GiB, and NCCL 1 GiB more. A host has up
 // to 8 ranks.
-static Room room_of(const Options *o) {
-    const Card *card = options_card(o);
-    double gib = o->memory;
-    if (card && !isfinite(gib)) gib = 0.95 * card->gib - (o->plan > 1 ? 2 : 1);
-    return (Room){gib * GIB, o->host_memory * GIB / MIN(o->plan, 8), INFINITY};
+static Room room_of(const Card *card, MemoryFlags memory, int ranks) {
+    double gib = memory.device;
+    if (card && !isfinite(gib)) gib = 0.95 * card->gib - (ranks > 1 ? 2 : 1);
+    int per_host = MIN(ranks, 8);
+    return (Room){gib * GIB, memory.host * GIB / per_host, INFINITY, per_host,
+                  gib == memory.device};
 }
 
 // Ranks wait for each other at every ring step, so a step lasts as long as its slowest rank.
-static Plan make_plan(const Options *o, const int *starts) {
-    Plan p = {.split = split_of(o, 0), .fit = fit_choose(o, o->plan, room_of(o))};
+static Plan make_plan(Workload work, Room room, const Card *card, const int *starts) {
+    Plan p = {work, room, card, split_of(&work, 0), .fit = fit_choose(work, room)};
     const Split *s = &p.split;
     int steps = s->layout.steps;
     p.pairs = host_alloc(s->ring.size, sizeof *p.pairs);
@@ -68,149 +72,170 @@ static Plan make_plan(const Options *o, const int *starts) {
     return p;
 }
 
-// The FLOP of a step; with --steps 0, of one forward pass. Forward and backward together are 3
-// times the forward pass for the weights' products, and 3.5 times for attention, or 4.5 if
-// repeated.
-static double plan_flops(const Options *o, const Plan *p, bool repeated) {
-    Model m = model_describe(&o->config, p->split, p->fit.way);
+// The FLOP of a step, or with --steps 0 of one forward pass. A step takes the weights' products 3
+// times, and attention's 3.5 times, or 4.5 times if its forward pass is repeated.
+static double plan_flops(const Plan *p, bool repeated) {
+    Model m = model_describe(&p->work.config, p->split, p->fit.way);
     double linear = model_flops(&m, 0), attention = model_flops(&m, p->all_pairs) - linear;
     params_free(&m.params);
     if (repeated) attention *= 4.5 / 3.5;
-    return o->schedule.steps ? o->batch * (linear + attention) : linear / 3 + attention / 3.5;
+    if (!p->work.schedule.steps) return linear / 3 + attention / 3.5;
+    return p->work.batch * (linear + attention);
 }
 
-static double share_of_peak(const Options *o, const Card *card) {
-    return o->kernels == KERNELS_HOPPER ? HOPPER_SHARE : card->portable_share;
+static double share_of_peak(const Plan *p) {
+    return p->work.kernels == KERNELS_HOPPER ? HOPPER_SHARE : p->card->portable_share;
 }
 
 // Data-parallel groups beyond the batch would stand idle.
-static double plan_seconds(const Options *o, const Plan *p) {
-    const Card *card = options_card(o);
-    double busy =
-        (double)o->plan / o->split.dp * MIN(o->split.dp, o->schedule.steps ? o->batch : 1);
-    return plan_flops(o, p, p->fit.way.repeats_attention) * p->imbalance /
-           (share_of_peak(o, card) * card->teraflops * 1e12 * busy);
+static double plan_seconds(const Plan *p) {
+    const Workload *w = &p->work;
+    int sequences = w->schedule.steps ? w->batch : 1;
+    double busy_ranks = (double)w->ranks / w->split.dp * MIN(w->split.dp, sequences);
+    return plan_flops(p, p->fit.way.repeats_attention) * p->imbalance /
+           (share_of_peak(p) * p->card->teraflops * 1e12 * busy_ranks);
 }
 
 // ---- Output ----
 
-static void print_json(const Options *o, const Plan *p) {
-    json_t *pairs = json_array(), *memory = json_array(), *sent = json_array(),
-           *host = json_array();
-    for (int rank = 0; rank < o->plan; rank++) {
-        json_array_append_new(pairs, json_integer(p->pairs[split_of(o, rank).ring.index]));
-        json_array_append_new(memory, json_integer(MIN(p->fit.need.total, 0x1p62)));
-        json_array_append_new(host, json_integer(MIN(p->fit.need.host, 0x1p62)));
-        json_array_append_new(sent, json_integer(p->fit.need.sent));
-    }
+static json_t *for_each_rank(const Plan *p, double bytes) {
+    json_t *list = json_array();
+    for (int rank = 0; rank < p->work.ranks; rank++)
+        json_array_append_new(list, json_integer(MIN(bytes, 0x1p62)));
+    return list;
+}
+
+static void print_json(const Plan *p) {
+    json_t *pairs = json_array();
+    for (int rank = 0; rank < p->work.ranks; rank++)
+        json_array_append_new(pairs, json_integer(p->pairs[split_of(&p->work, rank).ring.index]));
     const Split *s = &p->split;
+    Footprint need = p->fit.need;
     Way way = p->fit.way;
     json_t *plan = json_pack(
         "{ss si s{sisisi} si si so so so sf so sf sb sb sb sb}", "backend", backend.name, "ranks",
-        o->plan, "grid", "dp", s->dp.size, "ring", s->ring.size, "ulysses", s->ulysses.size,
+        p->work.ranks, "grid", "dp", s->dp.size, "ring", s->ring.size, "ulysses", s->ulysses.size,
         "shards", s->layout.shards, "chunk", s->layout.chunk, "pairs", pairs, "memory_bytes",
-        memory, "bytes_sent", sent, "imbalance", p->imbalance, "host_bytes", host, "flops",
-        plan_flops(o, p, false), "recompute", way.recompute, "offload", way.offload,
-        "optimizer_on_host", way.optimizer_on_host, "repeats_attention", way.repeats_attention);
-    if (isfinite(room_of(o).device))
+        for_each_rank(p, need.total), "bytes_sent", for_each_rank(p, need.sent), "imbalance",
+        p->imbalance, "host_bytes", for_each_rank(p, need.host), "flops", plan_flops(p, false),
+        "recompute", way.recompute, "offload", way.offload, "optimizer_on_host",
+        way.optimizer_on_host, "repeats_attention", way.repeats_attention);
+    if (isfinite(p->room.device))
         json_object_update_new(plan, json_pack("{sb si}", "fits", p->fit.fits, "longest_seq_len",
-                                               fit_longest(*o, o->plan, room_of(o))));
-    if (o->gpu) json_object_set_new(plan, "seconds_per_step", json_real(plan_seconds(o, p)));
+                                               fit_longest(p->work, p->room)));
+    if (p->card) json_object_set_new(plan, "seconds_per_step", json_real(plan_seconds(p)));
     json_dumpf(plan, stdout, 0);
     puts("");
     json_decref(plan);
 }
 
-static void print_ranks(const Options *o, const Plan *p) {
+// A rank's first four runs of neighbouring positions, as in " 0-1 6-7".
+static Text positions_text(const Split *s) {
+    Text list = {""};
+    long long end = s->layout.seq_len - 1;
+    for (int row = 0, runs = 0; row < s->rows; row++) {
+        long long first = split_position(s, row), last = first;
+        if (first > end) continue; // padding
+        if (runs++ == 4) return text_of("%s ...", list.text);
+        for (; row + 1 < s->rows && last < end && split_position(s, row + 1) == last + 1; row++)
+            last++;
+        list = text_of("%s %lld%s", list.text, first, text_if(last > first, "-%lld", last));
+    }
+    return list;
+}
+
+static void print_ranks(const Plan *p) {
+    int ranks = p->work.ranks;
     say("\nrank  %18s  positions", "pairs per head");
-    for (int rank = 0; rank < o->plan; rank++) {
-        if (rank == RANKS_LISTED - 1 && o->plan > RANKS_LISTED) {
+    for (int rank = 0; rank < ranks; rank++) {
+        if (rank == RANKS_LISTED - 1 && ranks > RANKS_LISTED) {
             say(" ...");
-            rank = o->plan - 1;
+            rank = ranks - 1;
         }
-        Split s = split_of(o, rank);
-        printf("%4d  %18lld ", rank, (long long)p->pairs[s.ring.index]);
-        for (int row = 0, runs = 0; row < s.rows && runs <= 4; row++) { // of neighbouring positions
-            long long first = split_position(&s, row), last = first, end = s.layout.seq_len - 1;
-            while (row + 1 < s.rows && last < end && split_position(&s, row + 1) == last + 1)
-                row++, last++;
-            if (first > end) continue; // padding
-            printf(runs++ == 4 ? " ..." : first == last ? " %lld" : " %lld-%lld", first, last);
-        }
-        puts("");
+        Split s = split_of(&p->work, rank);
+        say("%4d  %18lld %s", rank, (long long)p->pairs[s.ring.index], positions_text(&s).text);
     }
 }
 
-static void print_table(const Options *o, const Plan *chosen, const int *starts) {
+static Text method_text(const Split *s) {
+    if (s->ulysses.size == 1) return text_of("ring");
+    if (s->ring.size == 1) return text_of("ulysses");
+    return text_of("hybrid --ulysses-degree %d", s->ulysses.size);
+}
+
+static void print_table(const Plan *chosen, const int *starts) {
     say("\n  %-38s %14s %12s %15s %10s", "split (* is the one above)", "ring x Ulysses",
         "memory/rank", "sent/layer/rank", "imbalance");
-    int most = gcd(o->plan / o->split.dp, o->config.kv_heads);
-    for (int degree = 1; degree <= most; degree++) {
-        if (most % degree || !split_suits(o->split.bitwise, o->plan / o->split.dp, degree))
-            continue;
-        Options hybrid = *o;
-        hybrid.split.method = ATTENTION_HYBRID;
-        hybrid.split.ulysses_degree = degree;
-        Plan other = make_plan(&hybrid, starts);
-        Footprint f = footprint_of(&o->config, other.split, chosen->fit.way);
-        int ring = other.split.ring.size;
+    Workload work = chosen->work;
+    work.split.method = ATTENTION_HYBRID;
+    int degree = work.ranks / work.split.dp, most = gcd(degree, work.config.kv_heads);
+    for (int ulysses = 1; ulysses <= most; ulysses++) {
+        if (most % ulysses || !split_suits(work.split.bitwise, degree, ulysses)) continue;
+        work.split.ulysses_degree = ulysses;
+        Plan other = make_plan(work, chosen->room, chosen->card, starts);
+        Footprint f = footprint_of(&work.config, other.split, chosen->fit.way);
         say("%c --attention %-26s %4d x %-7d %12s %15s %10.3f",
-            ring == chosen->split.ring.size ? '*' : ' ',
-            degree == 1 ? "ring"
-            : ring == 1 ? "ulysses"
-                        : text_of("hybrid --ulysses-degree %d", degree).text,
-            ring, degree, bytes_text(f.total).text, bytes_text(f.sent).text, other.imbalance);
+            ulysses == chosen->split.ulysses.size ? '*' : ' ', method_text(&other.split).text,
+            other.split.ring.size, ulysses, bytes_text(f.total).text, bytes_text(f.sent).text,
+            other.imbalance);
         free(other.pairs);
     }
 }
 
-static void print_verdict(const Options *o, const Plan *p) {
-    Room room = room_of(o);
-    say("\nIt %s%s: %s.", p->fit.fits ? "fits" : "does not fit", text_if(o->gpu, " on %s", o->gpu),
-        fit_text(o, p->fit, room).text);
+static void print_verdict(const Plan *p, const char *gpu) {
+    say("\nIt %s%s: %s.", p->fit.fits ? "fits" : "does not fit", text_if(gpu, " on %s", gpu),
+        fit_text(p->fit, p->room).text);
     if (p->fit.fits)
-        say("The longest --seq-len that fits is %d.", fit_longest(*o, o->plan, room));
+        say("The longest --seq-len that fits is %d.", fit_longest(p->work, p->room));
     else
-        say("To make it fit, %s.", fit_advice(o, o->plan, room).text);
+        say("To make it fit, %s.", fit_advice(p->work, p->room).text);
 }
 
-static void print_time(const Options *o, Mix data, const Plan *p, const Card *card) {
-    double seconds = plan_seconds(o, p);
+static void print_time(const Plan *p, Mix data, bool whole_run) {
+    double seconds = plan_seconds(p);
+    int steps = p->work.schedule.steps;
     say("A step is %.3g FLOP. Assuming %.0f%% of the peak of %.0f TFLOP/s with the %s kernels, it "
         "takes %.4g seconds%s.",
-        plan_flops(o, p, false), 100 * share_of_peak(o, card), card->teraflops,
-        o->kernels == KERNELS_HOPPER ? "Hopper" : "portable", seconds,
+        plan_flops(p, false), 100 * share_of_peak(p), p->card->teraflops,
+        p->work.kernels == KERNELS_HOPPER ? "Hopper" : "portable", seconds,
         text_if(p->fit.need.host, ", and more where it waits for the host"));
-    if (o->epochs || (flag_given(o, "steps") && o->schedule.steps))
-        say("The whole run of %d steps takes %.3g hours%s.", o->schedule.steps,
-            o->schedule.steps * seconds / 3600,
-            text_if(data.count && o->split.doc_token != NO_DOCUMENTS,
+    if (whole_run)
+        say("The whole run of %d steps takes %.3g hours%s.", steps, steps * seconds / 3600,
+            text_if(data.count && p->work.split.doc_token != NO_DOCUMENTS,
                     ", if all windows are like the first of %s",
                     quoted(data.sources->tokens->name).text));
 }
 
-// The plan is of the first window of the data, or without data of one long document.
-void plan_print(Options *o, Inputs *in) {
-    const Card *card = options_card(o);
-    if (card)
-        o->kernels = kernels_for(o->kernels, card->name, card->capability, o->config.head_dim);
-    int *starts = host_alloc(o->split.seq_len, sizeof *starts);
-    const char *error = in->data.count ? windows_read(in->data.sources, in->window, 0) : NULL;
+// Where each query's keys start: in the data's first window, or without data in one long document.
+static int *first_starts(const SplitRequest *split, Mix data) {
+    int *window = host_alloc(split->seq_len + 1, sizeof *window);
+    int *starts = host_alloc(split->seq_len, sizeof *starts);
+    const char *error = data.count ? windows_read(data.sources, window, 0) : NULL;
     if (error) refuse("%s", error);
-    find_starts(starts, in->window, o->split.seq_len,
-                in->data.count ? o->split.doc_token : NO_DOCUMENTS, o->split.sliding_window);
-    Plan plan = make_plan(o, starts);
-    if (world.rank == 0 && o->json) {
-        print_json(o, &plan);
+    find_starts(starts, window, split->seq_len, data.count ? split->doc_token : NO_DOCUMENTS,
+                split->sliding_window);
+    free(window);
+    return starts;
+}
+
+void plan_print(Workload work, PlanFlags flags, MemoryFlags memory, Mix data) {
+    const Card *card = flags.card;
+    if (card)
+        work.kernels =
+            kernels_for(work.kernels, card->name, card->capability, work.config.head_dim);
+    const int *starts = first_starts(&work.split, data);
+    Plan plan = make_plan(work, room_of(card, memory, work.ranks), card, starts);
+    if (world.rank == 0 && flags.json) {
+        print_json(&plan);
     } else if (world.rank == 0) {
         say("context.c %s: a plan for the %s back end, in %s", VERSION, backend.name,
             backend.in_bf16 ? "bf16" : "fp32");
-        report_shape(o, &plan.split);
+        report_shape(&work, &plan.split);
         report_memory(plan.fit.need, plan.fit.way);
-        print_ranks(o, &plan);
-        print_table(o, &plan, starts);
-        if (isfinite(room_of(o).device) || !plan.fit.fits) print_verdict(o, &plan);
-        if (card) print_time(o, in->data, &plan, card);
+        print_ranks(&plan);
+        print_table(&plan, starts);
+        if (isfinite(plan.room.device) || !plan.fit.fits) print_verdict(&plan, flags.gpu);
+        if (card) print_time(&plan, data, flags.whole_run);
     }
     ranks_exit(0);
 }

@@ -1,18 +1,8 @@
 // What a run prints: a summary at the start, and a line for each step.
-#include "run/run.h"
+#include "run/console/console.h"
 
-static Text scaled(double x, double base, const char *const units[6]) {
-    int unit = 0;
-    for (; x >= 999.5 && unit < 5; unit++) x /= base;
-    return text_of("%.*f%s", unit ? (x < 99.95) + (x < 9.995) : 0, x, units[unit]);
-}
-
-Text bytes_text(double bytes) {
-    return scaled(bytes, 1024, (const char *[]){" B", " KiB", " MiB", " GiB", " TiB", " PiB"});
-}
-
-void report_shape(const Options *o, const Split *s) {
-    const Config *c = &o->config;
+void report_shape(const Workload *work, const Split *s) {
+    const Config *c = &work->config;
     Params params = params_describe(c, s->fsdp);
     say("model    %zu parameters: %d layers, dim %d, %d heads and %d KV heads of %d, FFN %d, "
         "vocabulary %d",
@@ -27,40 +17,42 @@ void report_shape(const Options *o, const Split *s) {
     say("ranks    %d = %d data-parallel x %d ring x %d Ulysses",
         s->dp.size * s->ring.size * s->ulysses.size, s->dp.size, s->ring.size, s->ulysses.size);
     if (s->fsdp.size > 1) say("fsdp     groups of %d ranks share out the weights", s->fsdp.size);
-    int slices = o->split.bitwise.slices;
+    int slices = work->split.bitwise.slices;
     say("sequence %d tokens in %d %sshard%s%s, %s with chunks of %d; %d rows per rank",
         s->layout.seq_len, s->layout.shards, s->fixed_slices ? "fixed (--bitwise) " : "",
         plural(s->layout.shards), text_if(slices > 1, " of %d slices", slices),
-        flag_choice(flag_named("layout"), o->split.layout).text, s->layout.chunk, s->rows);
+        flag_choice("layout", work->split.layout).text, s->layout.chunk, s->rows);
 }
 
 // How many tokens a target sees before its input, on average over the first million tokens.
 static double mean_context(const Windows *w, int doc_token) {
     int *window = host_alloc(2 * w->seq_len + 1, sizeof *window), *starts = window + w->seq_len + 1;
     double sum = 0, targets = 0;
-    for (int64_t n = 0;
-         n < (w->picked ?: w->count) && n * w->seq_len < 1 << 20 && !windows_read(w, window, n);
-         n++) {
+    int64_t windows = MIN(w->picked ?: w->count, ceil_div(1 << 20, w->seq_len));
+    for (int64_t n = 0; n < windows && !windows_read(w, window, n); n++) {
         find_starts(starts, window, w->seq_len, doc_token, 0);
-        for (int i = 0; i < w->seq_len; i++)
-            if (window[i + 1] >= 0) sum += i - starts[i], targets++;
+        for (int i = 0; i < w->seq_len; i++) {
+            if (window[i + 1] < 0) continue;
+            sum += i - starts[i];
+            targets++;
+        }
     }
     free(window);
     return sum / fmax(targets, 1);
 }
 
-static void report_data(const Options *o, const char *label, Mix mix, const Windows *w) {
+static void report_data(const Workload *work, const char *label, Mix mix, const Windows *w) {
     const Tokens *t = w->tokens;
     double share = w->share / mix_shares(mix),
-           epochs = share * o->schedule.steps * o->batch / w->count;
+           epochs = share * work->schedule.steps * work->batch / w->count;
     say("%-8s %s%lld tokens in %d file%s (%s): %lld windows, %s%s%s%s", label,
         text_if(mix.count > 1, "%s: ", quoted(t->name).text), (long long)t->count, t->file_count,
         plural(t->file_count), format_describe(&t->files->format).text, (long long)w->count,
         w->shuffle ? "shuffled" : "in order",
         text_if(!w->picks, "; a share of %.3g%%, for %.3g epochs", 100 * share, epochs),
         text_if(t->target_share < 1, "; %.1f%% are targets", 100 * t->target_share),
-        text_if(o->split.doc_token != NO_DOCUMENTS, "; mean context %.0f in documents",
-                mean_context(w, o->split.doc_token)));
+        text_if(work->split.doc_token != NO_DOCUMENTS, "; mean context %.0f in documents",
+                mean_context(w, work->split.doc_token)));
     if (t->chat_file && !t->chat_file->format.pack)
         say("notice: in %s, an answer whose conversation began before its window is no target; "
             "prepare it with --pack",
@@ -81,48 +73,51 @@ void report_memory(Footprint f, Way w) {
             text_if(w.optimizer_on_host, ", holds the optimizer and master weights on the host"));
 }
 
-void report_start(const Options *o, const Inputs *in, const Model *m, const Device *device) {
+void report_start(const Workload *work, const Inputs *in, const Split *split,
+                  const Placement *placement, const char *out) {
     say("context.c %s, %s back end in %s, on %s", VERSION, backend.name,
-        backend.in_bf16 ? "bf16" : "fp32", device->name);
-    if (device->capability)
+        backend.in_bf16 ? "bf16" : "fp32", placement->device.name);
+    if (backend.is_gpu)
         say("kernels  %s, which passed the start-up check",
-            flag_choice(flag_named("kernels"), o->kernels).text);
-    report_shape(o, &m->split);
-    for (int i = 0; i < in->data.count; i++) report_data(o, "data", in->data, &in->data.sources[i]);
-    for (int i = 0; i < in->val.count; i++) report_data(o, "val", in->val, &in->val.sources[i]);
-    report_memory(footprint_of(&o->config, m->split, m->way), m->way);
-    const Schedule *s = &o->schedule;
-    if (!s->steps && !o->init) say("notice: the weights are random; --init DIR loads a model");
+            flag_choice("kernels", placement->kernels).text);
+    report_shape(work, split);
+    for (int i = 0; i < in->data.count; i++)
+        report_data(work, "data", in->data, &in->data.sources[i]);
+    for (int i = 0; i < in->val.count; i++) report_data(work, "val", in->val, &in->val.sources[i]);
+    report_memory(footprint_of(&work->config, *split, placement->way), placement->way);
+    const Schedule *s = &work->schedule;
     if (s->steps == 0) return;
-    say("training %d steps of %d sequence%s, at a rate of up to %g; %s%s", s->steps, o->batch,
-        plural(o->batch), schedule_lr(s, MIN(MAX(s->warmup, 1), s->steps)),
-        o->out ? "writing to " : "nothing is saved without --out",
-        o->out ? quoted(o->out).text : "");
+    say("training %d steps of %d sequence%s, at a rate of up to %g; %s", s->steps, work->batch,
+        plural(work->batch), schedule_lr(s, MIN(MAX(s->warmup, 1), s->steps)),
+        out ? text_of("writing to %s", quoted(out).text).text : "nothing is saved without --out");
 }
 
-void report_step(const Options *o, const Step *step, double peak_flops) {
-    static double usual_seconds; // a running mean, so that the time left does not jump about
+// A running mean, so that the time left does not jump about. The first step is slow, so the second
+// replaces it.
+static double usual_seconds(double latest) {
+    static double mean;
     static int seen;
-    usual_seconds += (step->seconds - usual_seconds) / MIN(MAX(seen, 1), 20); // the first is slow
+    mean += (latest - mean) / MIN(MAX(seen, 1), 20);
     seen++;
+    return mean;
+}
 
-    int steps = o->schedule.steps;
-    long long left = llround(usual_seconds * (steps - step->number));
-    double rate = step->flops * o->split.dp / step->seconds, peak = peak_flops * world.size;
+void report_step(const Step *step, int all_steps, double peak_flops) {
+    long long left = llround(usual_seconds(step->seconds) * (all_steps - step->number));
+    double rate = step->flops / step->seconds;
+    const Losses *val = &step->val.all;
     say("step %*d/%d | %s | grad norm %.3f | lr %.2e | %.0f tokens/s | %s FLOP/s%s | "
         "%lld:%02lld:%02lld left%s",
-        snprintf(NULL, 0, "%d", steps), step->number, steps,
+        snprintf(NULL, 0, "%d", all_steps), step->number, all_steps,
         isnan(step->totals.loss) ? "no targets" : text_of("loss %.4f", step->totals.loss).text,
-        step->totals.grad_norm, schedule_lr(&o->schedule, step->number),
-        (double)o->batch * o->split.seq_len / step->seconds,
-        scaled(rate, 1000, (const char *[]){"", "k", "M", "G", "T", "P"}).text,
-        text_if(peak, " (%.1f%% of peak)", 100 * rate / peak), left / 3600, left / 60 % 60,
-        left % 60,
-        text_if(step->val.bins, " | val loss %.4f", mean_loss(&step->val, 0, step->val.bins)));
+        step->totals.grad_norm, step->lr, step->tokens / step->seconds, count_text(rate).text,
+        text_if(peak_flops, " (%.1f%% of peak)", 100 * rate / peak_flops), left / 3600,
+        left / 60 % 60, left % 60,
+        text_if(val->bins, " | val loss %.4f", mean_loss(val, 0, val->bins)));
 }
 
 // The bins, joined into quarters. One with no target is left out.
-static Text quarters(const Validation *v, int64_t seq_len) {
+static Text quarters(const Losses *v, int64_t seq_len) {
     Text line = {""};
     for (int quarter = 0; quarter < 4; quarter++) {
         int first = v->bins * quarter / 4, end = v->bins * (quarter + 1) / 4;
@@ -133,10 +128,10 @@ static Text quarters(const Validation *v, int64_t seq_len) {
     return line;
 }
 
-void report_validation(const Inputs *in, const Validation *all) {
-    if (all->bins) say("  by position%s", quarters(all, in->val.sources->seq_len).text);
-    for (int i = 0; all->bins && in->val.count > 1 && i < in->val.count; i++)
-        say("  %s: loss %.4f%s", quoted(in->val.sources[i].tokens->name).text,
-            mean_loss(&in->results[i], 0, all->bins),
-            quarters(&in->results[i], in->val.sources->seq_len).text);
+void report_validation(const Validation *v) {
+    if (!v->all.bins) return;
+    say("  by position%s", quarters(&v->all, v->seq_len).text);
+    for (const Losses *set = v->sets; v->set_count > 1 && set < v->sets + v->set_count; set++)
+        say("  %s: loss %.4f%s", quoted(set->name).text, mean_loss(set, 0, set->bins),
+            quarters(set, v->seq_len).text);
 }

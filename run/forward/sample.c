@@ -1,15 +1,15 @@
 // --sample: a model of bytes writes some text.
-#include "run/run.h"
+#include "run/forward/forward.h"
 
-void sample_check(const Options *o, const Inputs *in) {
-    if (in->pretrained.has_tokenizer || o->config.vocab > 256 ||
-        (in->tokens && !tokens_are_bytes(in->lead)))
+void sample_check(SampleFlags flags, int vocab, const Sources *sources) {
+    if (sources->pretrained.has_tokenizer || vocab > 256 ||
+        (sources->tokens && !tokens_are_bytes(sources->lead)))
         refuse("--sample needs a model of bytes; for others, docs/fine-tuning.md has the lines for "
                "transformers");
-    for (const char *c = o->prompt ?: ""; *c; c++)
-        if ((uint8_t)*c >= o->config.vocab)
+    for (const char *c = flags.prompt ?: ""; *c; c++)
+        if ((uint8_t)*c >= vocab)
             refuse("--prompt has the byte %d, outside the model's vocabulary of %d", (uint8_t)*c,
-                   o->config.vocab);
+                   vocab);
 }
 
 static int draw(const float *logits, int vocab, uint64_t key) {
@@ -17,7 +17,10 @@ static int draw(const float *logits, int vocab, uint64_t key) {
     double top = -INFINITY;
     for (int token = 0; token < vocab; token++) {
         double noisy = logits[token] - log(-log(((random_bits(key, token) >> 12) + 0.5) * 0x1p-52));
-        if (noisy > top) top = noisy, best = token;
+        if (noisy > top) {
+            top = noisy;
+            best = token;
+        }
     }
     return best;
 }
@@ -42,15 +45,14 @@ static bool is_control(int before, int byte) {
 }
 
 // A demonstration: each byte takes a whole forward pass, over a sequence just long enough for all.
-bool sample(Model *m, Memory *work, const Options *o) {
-    int start = o->prompt ? strlen(o->prompt) : 1, length = start + o->sample;
+bool sample(Model *m, Memory *work, SplitRequest request, SampleFlags flags, uint64_t seed) {
+    int start = flags.prompt ? strlen(flags.prompt) : 1, length = start + flags.length;
     int *tokens = host_alloc(length + 1, sizeof *tokens);
-    tokens[0] = o->split.doc_token != NO_DOCUMENTS ? o->split.doc_token : '\n' % o->config.vocab;
-    for (int at = 0; o->prompt && at < start; at++) tokens[at] = (uint8_t)o->prompt[at];
+    tokens[0] = request.doc_token != NO_DOCUMENTS ? request.doc_token : '\n' % m->config.vocab;
+    for (int at = 0; flags.prompt && at < start; at++) tokens[at] = (uint8_t)flags.prompt[at];
 
-    SplitRequest request = o->split;
     request.seq_len = MIN(request.seq_len, length);
-    m->split = split_make(&request, o->config.kv_heads, world.size, world.rank);
+    m->split = split_make(&request, m->config.kv_heads, world.size, world.rank);
     m->way = (Way){.forward_only = true};
     memory_release(work);
     model_reserve_work(m, work, &(Memory){0});
@@ -60,12 +62,13 @@ bool sample(Model *m, Memory *work, const Options *o) {
     for (; i < length && !(i >= start && ranks_any(ranks_stop_signal())); i++) {
         int first = MAX(0, i - request.seq_len);
         if (i >= start)
-            tokens[i] = next_token(m, tokens + first, i - 1 - first,
-                                   random_bits(o->seed + 1, ~(uint64_t)i));
+            tokens[i] =
+                next_token(m, tokens + first, i - 1 - first, random_bits(seed + 1, ~(uint64_t)i));
         text[i] = is_control(i ? tokens[i - 1] : 0, tokens[i]) ? '?' : tokens[i];
     }
-    say("sample   %d bytes%s:", i - start, o->prompt ? " after the prompt" : "");
-    say_line(text + !o->prompt);
-    free(tokens), free(text);
+    say("sample   %d bytes%s:", i - start, flags.prompt ? " after the prompt" : "");
+    say_line(flags.prompt ? text : text + 1); // without a prompt, the first token is ours
+    free(tokens);
+    free(text);
     return i == length;
 }

@@ -8,7 +8,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include "run/run.h"
+#include "run/out/folder.h"
 
 // Files are changed through the folder's descriptor, since its name may pass to another run's
 // folder.
@@ -32,8 +32,12 @@ static int *list_steps(int *count, const char *out) {
     if (all < 0 && errno != ENOENT && errno != ENOTDIR)
         refuse("cannot list --out %s: %s", out, strerror(errno));
     int *steps = host_alloc(MAX(all, 0), sizeof *steps);
-    for (int i = *count = 0; i < all; free(names[i++]))
-        if (step_named(names[i]->d_name) > 0) steps[(*count)++] = step_named(names[i]->d_name);
+    *count = 0;
+    for (int i = 0; i < all; i++) {
+        int step = step_named(names[i]->d_name);
+        if (step > 0) steps[(*count)++] = step;
+        free(names[i]);
+    }
     free(names);
     return steps;
 }
@@ -46,9 +50,9 @@ int folder_newest(const char *out) {
 
 static void require_our_folder(const Folder *f) {
     struct stat now;
-    if (stat(path_in(f->name, ".lock").text, &now)
-            ? errno == ENOENT || errno == ENOTDIR
-            : now.st_ino != f->lock.st_ino || now.st_dev != f->lock.st_dev)
+    bool unread = stat(path_in(f->name, ".lock").text, &now);
+    bool gone = unread && (errno == ENOENT || errno == ENOTDIR);
+    if (gone || (!unread && (now.st_ino != f->lock.st_ino || now.st_dev != f->lock.st_dev)))
         fail("--out %s was removed, moved or replaced during the run, so nothing more is written "
              "to it; if it was moved, give its new name to --out, with --resume",
              f->name);
@@ -63,8 +67,8 @@ void folder_link_latest(const Folder *f) {
     if (!f->writes) return;
     Text link = in_out(f, "latest"), draft = in_out(f, ".latest"), old = {""};
     Text name = step_name(f->saved_step), shown = quoted(path_in(f->name, "latest").text);
-    if (readlink(link.text, old.text, sizeof old.text - 1) < 0 ? errno != ENOENT
-                                                               : !step_named(old.text)) {
+    bool is_link = readlink(link.text, old.text, sizeof old.text - 1) >= 0;
+    if (is_link ? !step_named(old.text) : errno != ENOENT) {
         say("notice: %s is not a link to a checkpoint, so it stays as it is", shown.text);
     } else if (f->saved_step == 0) {
         unlink(link.text);
@@ -76,10 +80,11 @@ void folder_link_latest(const Folder *f) {
     }
 }
 
-void folder_prune(Folder *f, int keep) {
+void folder_prune(Folder *f) {
     if (!f->has_saved) return;
     Health *h = &f->health;
-    for (Checkpoint *c; (c = health_next_to_remove(h, keep));) {
+    Checkpoint *c;
+    while ((c = health_next_to_remove(h, f->keep))) {
         Text path = in_out(f, step_name(c->step).text), scratch = in_out(f, ".partial");
         c->removable = checkpoint_is_ours(path.text, c->step); // a file may have been added to it
         if (!c->removable) continue;
@@ -88,7 +93,8 @@ void folder_prune(Folder *f, int keep) {
         if (error)
             say("notice: cannot remove %s: %s",
                 quoted(folder_checkpoint(f->name, c->step).text).text, error);
-        memmove(c, c + 1, (h->list + --h->count - c) * sizeof *c);
+        h->count--;
+        memmove(c, c + 1, (h->list + h->count - c) * sizeof *c);
     }
     ranks_agree();
 }
@@ -146,10 +152,10 @@ static void lock_folder(Folder *f) {
         strerror(errno));
 }
 
-// Nothing is overwritten but what this run wrote itself, and of that only steps that it takes
-// again.
-static void check_contents(const Folder *f, const Options *o, Settings *settings, LogContents log) {
-    if (!o->resume && (f->saved_step || log.bytes))
+// Refuses a folder in which the run would overwrite anything. It may only cut its own log back to
+// the step that it resumes from.
+static void check_contents(const Folder *f, bool resume, Settings *settings, LogContents log) {
+    if (!resume && (f->saved_step || log.bytes))
         refuse(
             "--out %s already holds a run; add --resume to continue it, or choose another folder",
             f->name);
@@ -184,8 +190,8 @@ static void check_checkpoint(const Folder *f, Settings *settings, int step_befor
                         json_object_get(settings->saved, "init_hash"));
 }
 
-Folder folder_open(const Options *o, Settings *settings) {
-    Folder f = {.name = o->out, .writes = o->out && world.rank == 0};
+Folder folder_open(OutFlags flags, Settings *settings) {
+    Folder f = {.name = flags.path, .keep = flags.keep, .writes = flags.path && world.rank == 0};
     if (f.writes) {
         signal(SIGXFSZ, SIG_IGN); // a limit on file size is then an error like a full disk
         lock_folder(&f);
@@ -201,7 +207,7 @@ Folder folder_open(const Options *o, Settings *settings) {
         }
         LogContents log = log_read(in_out(&f, "log.jsonl").text, f.saved_step, &f.health);
         f.log_bytes = log.kept_bytes;
-        check_contents(&f, o, settings, log);
+        check_contents(&f, flags.resume, settings, log);
         if (f.saved_step > 0) check_checkpoint(&f, settings, count > 1 ? steps[count - 2] : 0);
         free(steps);
     }
@@ -240,11 +246,11 @@ void folder_begin(Folder *f, const Settings *settings) {
 
 // ---- Writing ----
 
-void folder_log(Folder *f, const Options *o, const Inputs *in, const Step *step) {
+void folder_log(Folder *f, const Step *step) {
     if (!f->writes) return;
     require_our_folder(f);
     health_see_step(&f->health, step->number, step->totals.loss, step->totals.grad_norm);
-    const char *error = log_write(f->log, o, in, step);
+    const char *error = log_write(f->log, step);
     if (error) fail("cannot write %s/log.jsonl: %s; make room, then add --resume", f->name, error);
 }
 

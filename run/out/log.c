@@ -1,5 +1,5 @@
 // log.jsonl, which has one line of JSON for each step.
-#include "run/run.h"
+#include "run/out/folder.h"
 
 // A kill may have cut the last line short, and a power cut may have left zeros in any.
 static bool is_ours(const json_t *record, const char *line, size_t length) {
@@ -16,8 +16,8 @@ LogContents log_read(const char *path, int saved_step, Health *health) {
     FILE *file = fopen(path, "r");
     char *line = NULL;
     size_t capacity = 0;
-    for (ssize_t length; file && (length = getline(&line, &capacity, file)) > 0;
-         log.bytes += length) {
+    ssize_t length;
+    while (file && (length = getline(&line, &capacity, file)) > 0) {
         json_t *record = json_loadb(line, length, 0, NULL), *step = json_object_get(record, "step");
         log.foreign |= !is_ours(record, line, length);
         if (step) log.last_step = json_integer_value(step);
@@ -28,6 +28,7 @@ LogContents log_read(const char *path, int saved_step, Health *health) {
                             json_number_value(json_object_get(record, "loss")),
                             json_number_value(json_object_get(record, "grad_norm")));
         }
+        log.bytes += length;
         json_decref(record);
     }
     free(line);
@@ -35,40 +36,50 @@ LogContents log_read(const char *path, int saved_step, Health *health) {
     return log;
 }
 
-// 9 digits give back the bits of a float, and 17 those of a double.
-static void write_number(FILE *log, const char *before, int digits, double x) {
-    fprintf(log, isfinite(x) ? "%s%.*g" : "%snull", before, digits, x);
+// ---- Writing ----
+
+// Rounded to 9 digits, which give back the bits of a float.
+static json_t *short_number(double x) {
+    return isfinite(x) ? json_real(strtod(text_of("%.9g", x).text, NULL)) : json_null();
 }
 
-static void write_validation(FILE *log, const char *prefix, const Validation *v) {
-    write_number(log, text_of(", \"%sloss\": ", prefix).text, 9, (float)mean_loss(v, 0, v->bins));
-    fprintf(log, ", \"%sloss_by_position\": ", prefix);
-    for (int bin = 0; bin < v->bins; bin++)
-        write_number(log, bin ? ", " : "[", 9, mean_loss(v, bin, bin + 1));
-    fprintf(log, "], \"%stargets_by_position\": ", prefix);
-    for (int bin = 0; bin < v->bins; bin++)
-        write_number(log, bin ? ", " : "[", 17, v->sums[TARGETS][bin]);
-    fputs("]", log);
+static void put(json_t *record, const char *key, json_t *value) {
+    json_object_set_new(record, key, value);
 }
 
-const char *log_write(FILE *log, const Options *o, const Inputs *in, const Step *step) {
-    int64_t tokens = (int64_t)o->batch * o->split.seq_len;
-    fprintf(log, "{\"step\": %d", step->number);
+static json_t *put_losses(json_t *record, const char *prefix, const Losses *v) {
+    json_t *losses = json_array(), *targets = json_array();
+    for (int bin = 0; bin < v->bins; bin++) {
+        json_array_append_new(losses, short_number(mean_loss(v, bin, bin + 1)));
+        json_array_append_new(targets, json_integer(v->sums[TARGETS][bin]));
+    }
+    put(record, text_of("%sloss", prefix).text, short_number((float)mean_loss(v, 0, v->bins)));
+    put(record, text_of("%sloss_by_position", prefix).text, losses);
+    put(record, text_of("%stargets_by_position", prefix).text, targets);
+    return record;
+}
+
+static void put_validation(json_t *record, const Validation *v) {
+    json_t *sets = json_array();
+    for (const Losses *set = v->sets; set < v->sets + v->set_count; set++)
+        json_array_append_new(sets,
+                              put_losses(json_pack("{so}", "data", path_json(set->name)), "", set));
+    put_losses(record, "val_", &v->all);
+    put(record, "val_sets", sets);
+}
+
+const char *log_write(FILE *log, const Step *step) {
+    json_t *record = json_pack("{si}", "step", step->number);
     if (step->number > 0) {
-        write_number(log, ", \"loss\": ", 9, step->totals.loss);
-        write_number(log, ", \"grad_norm\": ", 9, step->totals.grad_norm);
-        write_number(log, ", \"lr\": ", 17, schedule_lr(&o->schedule, step->number));
-        write_number(log, ", \"tokens_per_s\": ", 9, tokens / step->seconds);
+        put(record, "loss", short_number(step->totals.loss));
+        put(record, "grad_norm", short_number(step->totals.grad_norm));
+        put(record, "lr", json_real(step->lr));
+        put(record, "tokens_per_s", short_number(step->tokens / step->seconds));
     }
-    fprintf(log, ", \"tokens\": %.0f, \"time\": %.3f", (double)step->number * tokens,
-            seconds_on(CLOCK_REALTIME));
-    if (step->val.bins) write_validation(log, "val_", &step->val);
-    for (int i = 0; step->val.bins && i < in->val.count; i++) {
-        fputs(i ? "}, {\"data\": " : ", \"val_sets\": [{\"data\": ", log);
-        json_t *name = path_json(in->val.sources[i].tokens->name);
-        json_dumpf(name, log, JSON_ENCODE_ANY), json_decref(name);
-        write_validation(log, "", &in->results[i]);
-    }
-    fputs(step->val.bins ? "}]}\n" : "}\n", log);
-    return os_problem(fflush(log) || ferror(log));
+    put(record, "tokens", json_integer(step->number * step->tokens));
+    put(record, "time", json_real(round(seconds_on(CLOCK_REALTIME) * 1e3) / 1e3));
+    if (step->val.all.bins) put_validation(record, &step->val);
+    const char *error = object_append(log, record);
+    json_decref(record);
+    return error;
 }

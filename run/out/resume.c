@@ -1,7 +1,7 @@
 // --resume takes every setting that is not given from the run that it finds.
 #include <unistd.h>
 
-#include "run/run.h"
+#include "run/out/folder.h"
 
 static double number(const json_t *saved, const char *key) {
     return json_number_value(json_object_get(saved, key));
@@ -17,7 +17,8 @@ static json_t *read_settings(const char *out, const char *checkpoint) {
     char *text = settings_are_ours(saved) ? json_dumps(saved, 0) : NULL;
     int size = text ? strlen(text) : 0;
     ranks_broadcast(&size, sizeof size);
-    ranks_broadcast(text = text ?: host_alloc(size, 1), size);
+    if (!text) text = host_alloc(size, 1);
+    ranks_broadcast(text, size);
     saved = json_loadb(text, size, 0, NULL);
     free(text);
     return saved;
@@ -37,75 +38,115 @@ static json_t *guess_given(const json_t *saved) {
 }
 
 // A relative path still means what it did in the directory where the run was started.
-static char *path_of(const Flag *f, const json_t *value, const json_t *saved) {
+static json_t *path_of(const Flag *f, const json_t *value, const json_t *saved) {
     const char *path = json_string_value(value) ?: "";
     const char *then = json_string_value(json_object_get(saved, "directory")) ?: "";
     if (f->kind == F_PATHS && !strcmp(path, NOT_UTF8))
         refuse("--resume cannot take over --%s, whose name is not UTF-8; give it again", f->name);
     Text there = path_in(then, path);
-    bool elsewhere = strcmp(then, getcwd((char[PATH_MAX]){""}, PATH_MAX) ?: "") != 0 &&
-                     (path_exists(there.text) || (path_exists(then) && !path_exists(path)));
-    return strdup(elsewhere && *then && !strchr("/~", path[0]) ? there.text : path);
+    bool relative = *then && !strchr("/~", path[0]);
+    bool moved = strcmp(then, getcwd((char[PATH_MAX]){""}, PATH_MAX) ?: "") != 0;
+    bool is_there = path_exists(there.text) || (path_exists(then) && !path_exists(path));
+    return json_string(relative && moved && is_there ? there.text : path);
 }
 
-// Several sources are a list of lists.
-static void take_paths(Sources *sources, const Flag *f, const json_t *list, const json_t *saved) {
-    Paths paths = {0};
+// Adds the sources in `list`, which is one list of paths or a list of such lists.
+static void add_sources(json_t *sources, const Flag *f, const json_t *list, const json_t *saved) {
+    json_t *paths = json_array();
     for (size_t i = 0; i < json_array_size(list); i++) {
         const json_t *item = json_array_get(list, i);
         if (json_is_array(item))
-            take_paths(sources, f, item, saved);
+            add_sources(sources, f, item, saved);
         else
-            APPEND(paths.paths, paths.count) = path_of(f, item, saved);
+            json_array_append_new(paths, path_of(f, item, saved));
     }
-    if (paths.count) APPEND(sources->list, sources->count) = paths;
+    if (json_array_size(paths)) json_array_append(sources, paths);
+    json_decref(paths);
 }
 
-static void take_over(Options *o, const Flag *f, const json_t *value, const json_t *saved) {
-    if (f->kind == F_PATHS) take_paths((Sources *)((char *)o + f->offset), f, value, saved);
-    if (f == flag_named("init"))
-        o->init = path_of(f, value, saved);
-    else if (f->kind != F_PATHS)
-        flag_set(o, f, json_string_value(value) ?: strdup(show(value).text));
-    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a flag's text lasts as long as the run
-    o->init_taken_over |= f == flag_named("init");
-    o->given[f - FLAGS] = true;
+// A recorded value, as flags_parse would give it.
+static json_t *as_typed(const Flag *f, const json_t *value, const json_t *saved) {
+    if (!strcmp(f->name, "init")) return path_of(f, value, saved);
+    if (f->kind != F_PATHS) return json_string(json_string_value(value) ?: show(value).text);
+    json_t *sources = json_array();
+    add_sources(sources, f, value, saved);
+    return sources;
 }
 
-static bool is_one_of(const Flag *f, const char *names) {
-    return strstr(names, text_of(" %s ", f->name).text);
-}
-
-void resume_take_settings(Options *o, const char *checkpoint) {
-    json_t *saved = read_settings(o->out, checkpoint);
-    // A run that took no step has no say over a command that brings its own data.
-    struct stat log;
-    bool logged = world.rank == 0 && !stat(path_in(o->out, "log.jsonl").text, &log) && log.st_size;
-    bool trained = ranks_any(checkpoint || logged);
-    if (!saved || (flag_given(o, "data") && !trained)) return;
-    o->resumed = saved;
-    json_t *given = json_object_get(saved, "given") ?: guess_given(saved);
-    bool other_ranks = number(saved, "ranks") != (o->plan ?: world.size);
-    bool bitwise =
-        json_object_get(given, "bitwise") && !json_is_null(json_object_get(given, "bitwise"));
+// The run's flags: all that cannot change, and of the others those that were given.
+static json_t *flags_of(const json_t *saved, const json_t *typed) {
+    json_t *flags = json_object(), *given = json_object_get(saved, "given") ?: guess_given(saved);
     for (const Flag *f = FLAGS; f->help; f++) {
-        if (!f->name || f->policy > FIXED || o->given[f - FLAGS]) continue;
-        if (other_ranks && is_one_of(f, " attention ulysses-degree dp fsdp ")) continue;
-        if (other_ranks && !bitwise && is_one_of(f, " layout ")) continue; // it decides the bits
-        bool method_known = flag_given(o, "attention") || flag_given(o, "bitwise");
-        bool not_hybrid = method_known && options_method(o) != ATTENTION_HYBRID;
-        if (is_one_of(f, " ulysses-degree ") && not_hybrid) continue;
-        if (is_one_of(f, " steps epochs ") && (o->epochs || flag_given(o, "steps"))) continue;
-        if (is_one_of(f, " chunk ") && o->split.layout != LAYOUT_ZIGZAG) continue;
+        if (!f->name || f->policy > FIXED || json_object_get(typed, f->name)) continue;
         const json_t *value =
             json_object_get(f->policy == FIXED ? saved : given, setting_key(f).text);
-        if (value && !json_is_null(value) && !json_is_false(value)) take_over(o, f, value, saved);
+        if (value && !json_is_null(value) && !json_is_false(value))
+            json_object_set_new(flags, f->name, as_typed(f, value, saved));
     }
+    return flags;
+}
+
+static json_t *joined(json_t *kept, json_t *typed) {
+    json_t *flags = json_copy(kept);
+    json_object_update(flags, typed);
+    return flags;
+}
+
+// Some of the run's flags do not suit the new command, and are dropped.
+static json_t *merge_flags(const json_t *saved, json_t *typed, int ranks) {
+    static const char *const of_the_split[] = {"attention", "ulysses-degree", "dp", "fsdp"};
+    json_t *kept = flags_of(saved, typed);
+    if (number(saved, "ranks") != ranks) {
+        for (int i = 0; i < COUNT(of_the_split); i++) json_object_del(kept, of_the_split[i]);
+        // Under --bitwise the layout decides the bits, so it stays.
+        if (!json_object_get(joined(kept, typed), "bitwise")) json_object_del(kept, "layout");
+    }
+    if (json_object_get(typed, "steps")) json_object_del(kept, "epochs");
+    if (json_object_get(typed, "epochs")) json_object_del(kept, "steps");
+    const Options merged = flags_read(joined(kept, typed));
+    if (options_method(&merged) != ATTENTION_HYBRID) json_object_del(kept, "ulysses-degree");
+    if (merged.work.split.layout != LAYOUT_ZIGZAG) json_object_del(kept, "chunk");
+    return joined(kept, typed);
+}
+
+// A checkpoint has all that a resume needs of --init. So --init may be gone by then, or be the
+// `latest` of a run that has moved on. Any other model must be the one that the run started from.
+static const char *model_folder(const Resumed *r, const json_t *typed) {
+    const char *init = json_string_value(json_object_get(r->flags, "init"));
+    if (!init || !r->checkpoint) return init;
+    const char *before = json_string_value(json_object_get(r->settings, "init")) ?: "";
+    bool in_a_run = !strcmp(before, init) && path_exists(path_in(init, "state.json").text);
+    bool taken_over = !json_object_get(typed, "init");
+    return taken_over || in_a_run || !holds_model(init) ? r->checkpoint : init;
+}
+
+static bool has_logged(const char *out) {
+    struct stat log;
+    return world.rank == 0 && !stat(path_in(out, "log.jsonl").text, &log) && log.st_size > 0;
+}
+
+Resumed resume_merge(json_t *typed) {
+    const Options o = flags_read(typed);
+    const char *out = o.out.path;
+    Resumed r = {.flags = typed};
+    if (o.out.resume && out) {
+        int step = world.rank == 0 ? folder_newest(out) : 0;
+        if (step) r.checkpoint = strdup(folder_checkpoint(out, step).text);
+        r.settings = read_settings(out, r.checkpoint);
+        // If the earlier run never finished a step, a command with --data starts afresh, with its
+        // own flags.
+        bool trained = ranks_any(r.checkpoint || has_logged(out));
+        if (!trained && flag_given(&o, "data")) r.settings = NULL;
+    }
+    if (r.settings) r.flags = merge_flags(r.settings, typed, o.plan.ranks ?: world.size);
+    r.model_folder = model_folder(&r, typed);
+    return r;
 }
 
 void resume_note_rate(const Schedule *now, const json_t *saved, int step) {
     Schedule before = {.steps = number(saved, "steps"), .warmup = number(saved, "warmup")};
-    before.lr = number(saved, "lr"), before.min_lr = number(saved, "min_lr");
+    before.lr = number(saved, "lr");
+    before.min_lr = number(saved, "min_lr");
     const json_t *decay = json_object_get(saved, "decay_steps");
     before.decay_steps = json_is_integer(decay) ? json_integer_value(decay) : COSINE;
     double from = schedule_lr(&before, MIN(step + 1, before.steps));

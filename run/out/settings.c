@@ -1,7 +1,7 @@
 // A run's settings, as run.json and every checkpoint record them.
-#include <unistd.h>
+#include "run/out/settings.h"
 
-#include "run/run.h"
+#include <unistd.h>
 
 // JSON must be UTF-8, and a file's name need not be.
 json_t *path_json(const char *path) { return json_string(path) ?: json_string(NOT_UTF8); }
@@ -11,11 +11,23 @@ static json_t *bitwise_json(Bitwise b) {
     return b.shards ? json_integer(b.shards) : json_null();
 }
 
+// One source is a list of paths, and several are a list of such lists.
+static json_t *path_lists_json(const PathLists *lists) {
+    if (lists->count == 0) return json_null();
+    json_t *all = json_array();
+    for (const Paths *p = lists->list; p < lists->list + lists->count; p++) {
+        json_t *paths = lists->count == 1 ? all : json_array();
+        for (int i = 0; i < p->count; i++) json_array_append_new(paths, path_json(p->paths[i]));
+        if (paths != all) json_array_append_new(all, paths);
+    }
+    return all;
+}
+
 // A flag that is off becomes null, so that it equals one that an older checkpoint lacks.
-static json_t *value_json(const Flag *f, const void *field) {
+static json_t *value_json(const Options *o, const Flag *f) {
+    const void *field = (const char *)o + f->offset;
     const int *n = field;
     const double *x = field;
-    const Sources *sources = field;
     switch (f->kind) {
     case F_SWITCH: return json_boolean(*(const bool *)field);
     case F_INT:
@@ -23,30 +35,27 @@ static json_t *value_json(const Flag *f, const void *field) {
     case F_INT64: return json_integer(*(const int64_t *)field);
     case F_NUMBER: return *x < f->min || isinf(*x) ? json_null() : json_real(*x);
     case F_TEXT: return *(char *const *)field ? path_json(*(char *const *)field) : json_null();
-    case F_CHOICE: return *n < 0 ? json_null() : json_string(flag_choice(f, *n).text);
+    case F_CHOICE: return *n < 0 ? json_null() : json_string(flag_choice(f->name, *n).text);
     case F_BITWISE: return bitwise_json(*(const Bitwise *)field);
-    case F_PATHS: break;
+    case F_PATHS: return path_lists_json(field);
+    default: return json_null();
     }
-    json_t *all = sources->count ? json_array() : json_null(), *paths = all;
-    for (const Paths *p = sources->list; p < sources->list + sources->count; p++) {
-        if (sources->count > 1) json_array_append_new(all, paths = json_array()); // a list of lists
-        for (int i = 0; i < p->count; i++) json_array_append_new(paths, path_json(p->paths[i]));
-    }
-    return all;
 }
 
 Text setting_key(const Flag *f) {
     Text key = text_of("%s", f->name);
-    for (char *dash; (dash = strchr(key.text, '-'));) *dash = '_';
+    for (char *c = key.text; *c; c++)
+        if (*c == '-') *c = '_';
     return key;
 }
 
-json_t *settings_given(const Options *o) {
+// As they were given, so that `--fsdp all` or `--kernels auto` means the same on other hardware.
+static json_t *given_json(const Options *o) {
+    const Options unsettled = flags_read(o->given);
     json_t *given = json_object();
     for (const Flag *f = FLAGS; f->help; f++)
-        if (o->given[f - FLAGS] && f->policy < FIXED)
-            json_object_set_new(given, setting_key(f).text,
-                                value_json(f, (const char *)o + f->offset));
+        if (f->name && flag_given(o, f->name) && f->policy < FIXED)
+            json_object_set_new(given, setting_key(f).text, value_json(&unsettled, f));
     return given;
 }
 
@@ -57,8 +66,8 @@ static void record(Settings *s, const char *key, Policy policy, const char *labe
     json_object_set_new(s->labels[policy], key, json_string(label));
 }
 
-Settings settings_of(const Options *o, const Inputs *in, const Split *split, json_t *given) {
-    const Config *c = &o->config;
+Settings settings_of(const Options *o, const Sources *in, const Split *split) {
+    const Config *c = &o->work.config;
     Settings s = {json_object(), {json_object(), json_object(), json_object()}, NULL};
     record(&s, "data_tokens", FIXED, "the token count of --data", json_integer(in->tokens));
     record(&s, "data_hash", FIXED, "the hash of --data", hash_json(in->hash));
@@ -68,8 +77,8 @@ Settings settings_of(const Options *o, const Inputs *in, const Split *split, jso
     for (const Flag *f = FLAGS; f->help; f++)
         if (f->name && f->policy != UNRECORDED)
             record(&s, setting_key(f).text, f->policy == ONE_START ? FREE : f->policy,
-                   text_of("--%s", f->name).text, value_json(f, (const char *)o + f->offset));
-    record(&s, "given", FREE, "", given);
+                   text_of("--%s", f->name).text, value_json(o, f));
+    record(&s, "given", FREE, "", given_json(o));
     record(&s, "directory", FREE, "", path_json(getcwd((char[PATH_MAX]){""}, PATH_MAX) ?: ""));
     record(&s, "token_ids", FREE, "", json_boolean(in->tokens && !tokens_are_bytes(in->lead)));
     record(&s, "model_type", FIXED, "model_type of --init",
@@ -89,6 +98,15 @@ Settings settings_of(const Options *o, const Inputs *in, const Split *split, jso
     return s;
 }
 
+static void refuse_change(const char *checkpoint, const char *change) {
+    Text start = text_of("afresh with");
+    if (holds_model(checkpoint))
+        start = text_of("from these weights with --init %s and", quoted(checkpoint).text);
+    refuse("cannot resume %s: %s, and with it the maths; keep it as it was, or start %s another "
+           "--out",
+           checkpoint, change, start.text);
+}
+
 bool settings_compare(const Settings *s, Policy policy, const char *checkpoint) {
     const char *key;
     json_t *label;
@@ -99,14 +117,7 @@ bool settings_compare(const Settings *s, Policy policy, const char *checkpoint) 
         if (policy == FIXED && !checkpoint) return false;
         Text change =
             text_of("%s changes from %s to %s", json_string_value(label), from.text, to.text);
-        if (policy == FIXED)
-            refuse(
-                "cannot resume %s: %s, and with it the maths; keep it as it was, or start %s "
-                "another --out",
-                checkpoint, change.text,
-                holds_model(checkpoint)
-                    ? text_of("from these weights with --init %s and", quoted(checkpoint).text).text
-                    : "afresh with");
+        if (policy == FIXED) refuse_change(checkpoint, change.text);
         // The run of an earlier version may lack the setting.
         bool given = json_object_get(json_object_get(s->values, "given"), key);
         if (json_object_get(s->saved, key) || (s->saved && given)) say("notice: %s", change.text);

@@ -1,7 +1,8 @@
-// Opens each rank's device, connects the ranks, and checks what a run will rely on.
+// Opens each rank's device, connects the ranks, measures the room, and checks what a run will rely
+// on.
 #include "backend/comm.h"
 #include "backend/host/watchdog.h"
-#include "run/run.h"
+#include "run/setup/setup.h"
 
 // Seconds. CUDA and NCCL may open slowly, but after that a first exchange is quick or never ends.
 enum { LEAST_TO_OPEN = 300, FIRST_EXCHANGE = 100 };
@@ -22,7 +23,7 @@ static void exchange_with_all_peers(const Split *split) {
     device_free(number);
 }
 
-Device devices_open(const Options *o, const Split *split) {
+static Device open_and_connect(const Options *o, const Split *split) {
     if (backend.is_gpu && o->timeout)
         watchdog_set(MAX(o->timeout, LEAST_TO_OPEN), "NCCL does not open. " WHAT_TO_TRY);
     Device device = device_open(o->threads);
@@ -36,6 +37,27 @@ Device devices_open(const Options *o, const Split *split) {
     }
     watchdog_set(o->timeout, NULL);
     return device;
+}
+
+// All ranks take the least room of any, so that they choose the same way.
+static Room measure_room(MemoryFlags flags, const Device *device) {
+    double free_here = (double)device_free_bytes() / device->sharers, free_host = host_free_bytes();
+    // The margin is for MPI, and for the code that CUDA loads at a kernel's first use.
+    double margin = fmin(free_here / 16, 2 * GIB);
+    double asked = flags.device * GIB, asked_host = flags.host * GIB;
+    Room room = {.device = asked <= free_here ? asked : free_here - margin,
+                 .host = (asked_host <= free_host ? asked_host : 0.9 * free_host) / world.host_size,
+                 .both = backend.is_gpu ? INFINITY : free_here,
+                 .ranks_per_host = world.host_size};
+    Room *all = ranks_gather(&room, sizeof room, ALL_HOSTS);
+    for (const Room *r = all; r < all + world.size; r++) {
+        room.device = fmin(room.device, r->device);
+        room.host = fmin(room.host, r->host);
+        room.both = fmin(room.both, r->both);
+    }
+    free(all);
+    room.by_flag = room.device == asked;
+    return room;
 }
 
 // ---- cuBLAS under --bitwise ----
@@ -58,13 +80,29 @@ static void square_at(float *result, int offset) {
 
 // cuBLAS may choose its kernel by a pointer's alignment, and each split puts rows and weights at
 // other addresses. All are multiples of 64 elements, but for the vectors that precede the weights.
-void devices_check_products(const Params *params) {
+static void check_products(const Config *config, const Split *split) {
+    Params params = params_describe(config, split->fsdp);
     static float aligned[CELLS], shifted[CELLS];
     square_at(aligned, 0);
-    square_at(shifted, gcd(64, params->units[VECTORS].count % 64));
+    square_at(shifted, gcd(64, params.units[VECTORS].count % 64));
+    params_free(&params);
     for (int i = 0; i < CELLS; i++)
         if (aligned[i] != shifted[i])
             fail("this cuBLAS gives other bits when a matrix lies at another address, so --bitwise "
                  "cannot hold here; leave it out, or try another version of cuBLAS");
     ranks_agree();
+}
+
+Placement devices_open(const Options *o, const Split *split) {
+    const Workload *work = &o->work;
+    Device device = open_and_connect(o, split);
+    Room room = measure_room(o->memory, &device);
+    Fit fit = fit_choose(*work, room);
+    if (!fit.fits)
+        refuse("this run does not fit in memory: %s; %s (see --plan)", fit_text(fit, room).text,
+               fit_advice(*work, room).text);
+    if (!backend.is_gpu) return (Placement){device, fit.way, KERNELS_PORTABLE};
+    Kernels kernels = kernels_choose(work->kernels, &device, work->config.head_dim);
+    if (split->fixed_slices) check_products(&work->config, split);
+    return (Placement){device, fit.way, kernels};
 }

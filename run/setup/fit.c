@@ -1,5 +1,5 @@
 // How a run fits in memory. The run, --plan and the advice all choose from one table.
-#include "run/run.h"
+#include "run/setup/setup.h"
 
 // From the fastest to the most frugal. The fourth takes the least of a device, so a GPU comes to
 // those after it only where the host is short too.
@@ -15,75 +15,62 @@ static const Way WAYS[] = {
 };
 
 // The flags set the least that is given up. A CPU gains nothing by moving data to the host.
-static bool is_allowed(const Options *o, Way way) {
-    if ((o->recompute && !way.recompute) || (o->offload && !way.offload)) return false;
-    return backend.is_gpu || (way.offload == o->offload && !way.optimizer_on_host);
+static bool is_allowed(const Workload *w, Way way) {
+    if ((w->recompute && !way.recompute) || (w->offload && !way.offload)) return false;
+    return backend.is_gpu || (way.offload == w->offload && !way.optimizer_on_host);
 }
 
-Fit fit_choose(const Options *o, int ranks, Room room) {
-    Split split = split_make(&o->split, o->config.kv_heads, ranks, 0);
+Fit fit_choose(Workload w, Room room) {
+    Split split = split_make(&w.split, w.config.kv_heads, w.ranks, 0);
     Fit f = {0};
     for (int i = 0; i < COUNT(WAYS) && !f.fits; i++) {
-        if (!is_allowed(o, WAYS[i])) continue;
-        f.way = o->schedule.steps ? WAYS[i] : (Way){.forward_only = true};
-        f.need = footprint_of(&o->config, split, f.way);
+        if (!is_allowed(&w, WAYS[i])) continue;
+        f.way = w.schedule.steps ? WAYS[i] : (Way){.forward_only = true};
+        f.need = footprint_of(&w.config, split, f.way);
         f.fits = f.need.total <= room.device && f.need.host <= room.host &&
                  f.need.total + f.need.host <= room.both;
     }
     return f;
 }
 
-int fit_longest(Options o, int ranks, Room room) {
+int fit_longest(Workload w, Room room) {
     int longest = 0;
     for (int jump = MAX_SEQ_LEN; jump > 0; jump /= 2) {
-        o.split.seq_len = longest + jump;
-        if (o.split.seq_len <= MAX_SEQ_LEN && fit_choose(&o, ranks, room).fits) longest += jump;
+        w.split.seq_len = longest + jump;
+        if (w.split.seq_len <= MAX_SEQ_LEN && fit_choose(w, room).fits) longest += jump;
     }
     return longest;
 }
 
+// The least host memory for each rank with which the workload fits, or infinity if none will do.
+static double least_host(Workload w, Room room) {
+    double least = INFINITY;
+    for (;;) {
+        room.host = nextafter(least, -1);
+        Fit f = fit_choose(w, room);
+        if (!f.fits) return least;
+        least = f.need.host;
+    }
+}
+
 // Each flag is tried before it is named.
-Text fit_advice(const Options *o, int ranks, Room room) {
-    Options spread = *o;
-    spread.split.fsdp = ranks;
-    double host = INFINITY; // the least that would do
-    for (Fit f;
-         (f = fit_choose(o, ranks, (Room){room.device, nextafter(host, -1), room.both})).fits;)
-        host = f.need.host;
-    int longest = fit_longest(*o, ranks, room),
-        per_host = o->plan ? MIN(ranks, 8) : world.host_size;
-    return text_of("use %s%s%s%sa smaller model; more ranks%s may do too",
-                   text_if(fit_choose(&spread, ranks, room).fits, "--fsdp all, "),
-                   text_if(isfinite(host), "--host-memory %.0f, ", ceil(host * per_host / GIB)),
-                   text_if(longest, "--seq-len %d, ", longest), text_if(longest, "or "),
-                   text_if(o->split.fsdp < ranks || ranks == 1, " with --fsdp all"));
+Text fit_advice(Workload w, Room room) {
+    Workload spread = w;
+    spread.split.fsdp = w.ranks;
+    double host_gib = ceil(least_host(w, room) * room.ranks_per_host / GIB);
+    int longest = fit_longest(w, room);
+    return text_of("use %s%s%sa smaller model; more ranks%s may do too",
+                   text_if(fit_choose(spread, room).fits, "--fsdp all, "),
+                   text_if(isfinite(host_gib), "--host-memory %.0f, ", host_gib),
+                   text_if(longest, "--seq-len %d, or ", longest),
+                   text_if(w.split.fsdp < w.ranks || w.ranks == 1, " with --fsdp all"));
 }
 
-Way fit_run(const Options *o, const Device *d) {
-    // The margin is for MPI, and for the code that CUDA loads at a kernel's first use.
-    double device = (double)device_free_bytes() / d->sharers, margin = fmin(device / 16, 2 * GIB);
-    double host = host_free_bytes();
-    Room room = {o->memory * GIB <= device ? o->memory * GIB : device - margin,
-                 (o->host_memory * GIB <= host ? o->host_memory * GIB : 0.9 * host) /
-                     world.host_size,
-                 backend.is_gpu ? INFINITY : device};
-    Room *all = ranks_gather(&room, sizeof room, ALL_HOSTS); // all take the least room of any
-    for (const Room *r = all; r < all + world.size; r++)
-        room = (Room){fmin(room.device, r->device), fmin(room.host, r->host),
-                      fmin(room.both, r->both)};
-    free(all);
-    Fit f = fit_choose(o, world.size, room);
-    if (!f.fits)
-        refuse("this run does not fit in memory: %s; %s (see --plan)", fit_text(o, f, room).text,
-               fit_advice(o, world.size, room).text);
-    return f.way;
-}
-
-Text fit_text(const Options *o, Fit f, Room room) {
+Text fit_text(Fit f, Room room) {
     double host = fmin(room.host, fmax(room.both - f.need.total, 0));
     return text_of("a rank needs %s (%.0f bytes) and has room for %s (%.0f bytes)%s%s",
                    bytes_text(f.need.total).text, f.need.total, bytes_text(room.device).text,
-                   room.device, text_if(room.device == o->memory * GIB, " by --memory"),
+                   room.device, text_if(room.by_flag, " by --memory"),
                    text_if(f.need.host && isfinite(host),
                            ", and needs %s of host memory and has %s", bytes_text(f.need.host).text,
                            bytes_text(host).text));

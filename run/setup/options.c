@@ -1,7 +1,6 @@
 // What the flags mean together: partners, defaults that follow other flags, and the model's sizes.
-#include "run/setup/options.h"
-
-#include "run/checkpoint/checkpoint.h"
+#include "backend/host/watchdog.h"
+#include "run/setup/setup.h"
 
 static const struct {
     Config config; // a vocabulary of 0 follows the data
@@ -19,82 +18,94 @@ static const struct {
     {{.sizes = {32, 4096, 32, 8, 0, 14336, 128256}, .norm_eps = 1e-5, .rope.theta = 5e5}, 3e-4},
 };
 
+// ---- What the flags alone decide ----
+
 static void need(const Options *o, const char *flag, bool has_partner, const char *partner) {
     if (flag_given(o, flag) && !has_partner) refuse("--%s needs %s", flag, partner);
 }
 
 static void check_partners(const Options *o) {
-    need(o, "resume", o->out, "--out DIR, the run's folder");
-    need(o, "save-every", o->out, "--out DIR, to save in");
-    need(o, "val-every", o->val_data.count, "--val-data PATH");
-    need(o, "mix", o->data.count, "--data PATH, once for each share");
-    need(o, "epochs", o->data.count, "--data PATH");
+    const SplitRequest *split = &o->work.split;
+    bool plans = o->plan.ranks, trains = o->work.schedule.steps;
+    bool has_data = o->data.train.count, has_val = o->data.val.count;
+    need(o, "resume", o->out.path, "--out DIR, the run's folder");
+    need(o, "save-every", o->out.path, "--out DIR, to save in");
+    need(o, "val-every", has_val, "--val-data PATH");
+    need(o, "mix", has_data, "--data PATH, once for each share");
+    need(o, "epochs", has_data, "--data PATH");
     if (o->epochs && flag_given(o, "steps")) refuse("give either --epochs or --steps, not both");
-    need(o, "json", o->plan, "--plan N");
-    need(o, "ulysses-degree", o->split.method == ATTENTION_HYBRID, "--attention hybrid");
-    need(o, "chunk", o->split.layout == LAYOUT_ZIGZAG, "--layout zigzag");
-    need(o, "init", flag_given(o, "lr") || o->plan || !o->schedule.steps,
+    need(o, "json", plans, "--plan N");
+    need(o, "ulysses-degree", split->method == ATTENTION_HYBRID, "--attention hybrid");
+    need(o, "chunk", split->layout == LAYOUT_ZIGZAG, "--layout zigzag");
+    need(o, "init", flag_given(o, "lr") || plans || !trains,
          "--lr: no default suits every trained model, and 1e-5 to 1e-4 is usual");
-    need(o, "gpu", o->plan, "--plan N");
-    need(o, "prompt", o->sample, "--sample N");
-    if (!o->plan && !o->schedule.steps && !o->val_data.count && !o->sample)
+    need(o, "gpu", plans, "--plan N");
+    need(o, "prompt", o->sample.length, "--sample N");
+    if (!plans && !trains && !has_val && !o->sample.length)
         refuse("--steps 0 needs --val-data PATH to evaluate, or --sample N");
-    if (!o->plan && o->schedule.steps && !o->data.count)
-        refuse("%sgive --data PATH, such as a text file; see --help",
-               text_if(o->resume && !o->resumed, "--resume found no run in %s, so ", o->out));
+    if (!plans && trains && !has_data)
+        refuse(
+            "%sgive --data PATH, such as a text file; see --help",
+            text_if(o->out.resume && !o->resumed, "--resume found no run in %s, so ", o->out.path));
 }
 
-const Card *options_card(const Options *o) {
+static const Card *card_named(const char *name) {
     Text names = {""};
-    for (const Card *card = CARDS; o->gpu && card->name; card++) {
-        if (!strcasecmp(card->name, o->gpu)) return card;
+    for (const Card *card = CARDS; card->name; card++) {
+        if (!strcasecmp(card->name, name)) return card;
         if (card->name[0]) names = text_of("%s %s", names.text, card->name);
     }
-    if (o->gpu) refuse("--gpu takes one of%s, not '%s'", names.text, o->gpu);
-    return NULL;
+    refuse("--gpu takes one of%s, not '%s'", names.text, name);
 }
-
-double default_min_lr(int steps, double lr) { return steps > 1 ? lr / 10 : lr; }
-int default_warmup(int steps) { return MIN(steps / 10, 100); }
 
 // Slices are there for Ulysses, so with several to a shard, the default uses it as far as it can.
 Method options_method(const Options *o) {
-    if (flag_given(o, "attention")) return o->split.method;
-    return o->split.bitwise.slices > 1 ? ATTENTION_HYBRID : ATTENTION_RING;
+    if (flag_given(o, "attention")) return o->work.split.method;
+    return o->work.split.bitwise.slices > 1 ? ATTENTION_HYBRID : ATTENTION_RING;
 }
 
-void options_settle(Options *o) {
-    o->split.method = options_method(o);
-    check_partners(o);
-    if (o->split.fsdp == MAX_RANKS) o->split.fsdp = o->plan ?: world.size; // --fsdp all
-    if (options_card(o)) backend = (Backend){"cuda", true, true};
-
-    if (!backend.is_gpu) o->kernels = KERNELS_PORTABLE; // the CPU has only one set
+// A plan for a GPU counts as that back end does, on any build.
+static void choose_backend(Options *o) {
+    if (o->plan.gpu) {
+        o->plan.card = card_named(o->plan.gpu);
+        backend = (Backend){"cuda", true, true};
+    }
+    if (!backend.is_gpu) o->work.kernels = KERNELS_PORTABLE; // the CPU has only one set
     if (backend.is_gpu && flag_given(o, "precision") && !o->in_bf16)
         refuse("--precision fp32 is for the CPU; a GPU has only --precision bf16");
-    backend.in_bf16 = o->in_bf16 |= backend.is_gpu;
-    Schedule *s = &o->schedule;
-    if (!flag_given(o, "lr")) s->lr = PRESETS[o->preset].lr;
-    if (o->init && !flag_given(o, "model")) o->preset = -1;
-    bool sound = numbers_parse(s->betas, 2, o->betas);
-    for (int i = 0; i < 2; i++) sound &= s->betas[i] >= 0 && (float)s->betas[i] < 1;
-    if (!sound)
-        refuse("--betas takes two numbers from 0 to below 1, as in 0.9,0.95; not '%s'", o->betas);
-    if (o->batch % o->split.dp && !o->plan && s->steps)
-        refuse("--dp %d does not divide --batch %d; use --batch %d", o->split.dp, o->batch,
-               (int)round_up(o->batch, o->split.dp));
+    if (backend.is_gpu) o->in_bf16 = true;
+    backend.in_bf16 = o->in_bf16;
 }
 
-void options_settle_schedule(Options *o, int64_t windows) {
-    Schedule *s = &o->schedule;
-    double steps = ceil(o->epochs * windows / o->batch * (1 - 1e-15)); // 1.1 * 10 is not above 11
-    if (steps > MAX_STEPS)
-        refuse("--epochs %g makes over %d steps; give fewer", o->epochs, MAX_STEPS);
-    if (o->epochs) s->steps = steps;
-    if (!flag_given(o, "min-lr")) s->min_lr = default_min_lr(s->steps, s->lr);
-    if (!flag_given(o, "warmup")) s->warmup = default_warmup(s->steps);
-    if (s->min_lr > s->lr) refuse("--min-lr %g is above --lr %g; lower it", s->min_lr, s->lr);
+static void parse_betas(double betas[2], const char *text) {
+    bool sound = numbers_parse(betas, 2, text);
+    for (int i = 0; i < 2; i++) sound &= betas[i] >= 0 && (float)betas[i] < 1;
+    if (!sound)
+        refuse("--betas takes two numbers from 0 to below 1, as in 0.9,0.95; not '%s'", text);
 }
+
+Options options_asked(json_t *given, json_t *resumed) {
+    Options o = flags_read(given);
+    Workload *w = &o.work;
+    o.resumed = resumed;
+    world.quiet = o.plan.json;
+    watchdog_set(o.timeout, NULL);
+    w->split.method = options_method(&o);
+    check_partners(&o);
+    choose_backend(&o);
+    w->ranks = o.plan.ranks ?: world.size;
+    if (w->split.fsdp == MAX_RANKS) w->split.fsdp = w->ranks; // --fsdp all
+    if (!flag_given(&o, "lr")) w->schedule.lr = PRESETS[o.preset].lr;
+    if (o.init && !flag_given(&o, "model")) o.preset = -1;
+    parse_betas(w->schedule.betas, o.betas);
+    if (w->batch % w->split.dp && !o.plan.ranks && w->schedule.steps)
+        refuse("--dp %d does not divide --batch %d; use --batch %d", w->split.dp, w->batch,
+               (int)round_up(w->batch, w->split.dp));
+    o.plan.whole_run = o.epochs || (flag_given(&o, "steps") && w->schedule.steps);
+    return o;
+}
+
+// ---- RoPE ----
 
 // A new model has no original context, so it is taken to be extended to just --seq-len.
 static Rope parse_scaling(const Options *o, const char *text, Rope old) {
@@ -102,12 +113,12 @@ static Rope parse_scaling(const Options *o, const char *text, Rope old) {
         return rope_scaled(old.theta, ROPE_PLAIN, 1, old.original_context);
     size_t length = strcspn(text, ":");
     char *end;
-    double factor = strtod(text + length + !!text[length], &end);
+    double factor = strtod(text[length] ? text + length + 1 : "", &end);
     for (RopeScaling kind = ROPE_LINEAR; kind < ROPE_COUNT && !*end && factor >= 1 && factor <= 1e6;
          kind++)
         if (!strncasecmp(text, ROPE_NAMES[kind], length) && !ROPE_NAMES[kind][length])
             return rope_scaled(old.theta, kind, factor,
-                               old.original_context ?: ceil(o->split.seq_len / factor));
+                               old.original_context ?: ceil(o->work.split.seq_len / factor));
     refuse("--rope-scaling takes none, or linear, yarn or llama3 with a factor from 1 to 1e6, as "
            "in yarn:4; not '%s'",
            text);
@@ -116,13 +127,13 @@ static Rope parse_scaling(const Options *o, const char *text, Rope old) {
 // The factor counts from the original context, and not from what an earlier scaling reached.
 static void check_reach(const Options *o, const Rope *r) {
     bool stretches = r->scaling == ROPE_YARN || r->scaling == ROPE_LINEAR;
-    if (stretches && r->factor * r->original_context + 0.5 < o->split.seq_len &&
+    if (stretches && r->factor * r->original_context + 0.5 < o->work.split.seq_len &&
         !flag_given(o, "rope-theta"))
         refuse("--rope-scaling %s reaches only %.0f tokens from the model's original %d; for "
                "--seq-len %d use %s:%d, or give --rope-theta too",
                o->rope_scaling, r->factor * r->original_context, r->original_context,
-               o->split.seq_len, ROPE_NAMES[r->scaling],
-               (int)ceil_div(o->split.seq_len, r->original_context));
+               o->work.split.seq_len, ROPE_NAMES[r->scaling],
+               (int)ceil_div(o->work.split.seq_len, r->original_context));
 }
 
 // A run whose scaling is not its model's own got it from --rope-scaling.
@@ -134,10 +145,30 @@ static Rope resumed_scaling(const Options *o, Rope own) {
     return parse_scaling(o, kind ? text_of("%s:%.17g", kind, factor).text : "none", own);
 }
 
-void options_settle_model(Options *o, const Config *loaded, int data_vocab) {
-    const Config *preset = loaded && o->preset < 0 ? loaded : &PRESETS[o->preset].config,
-                 *base = loaded ?: preset;
-    Config *c = &o->config;
+static Rope settle_rope(const Options *o, Rope own) {
+    if (o->work.config.rope.theta) own.theta = o->work.config.rope.theta;
+    if (!o->rope_scaling) return o->resumed ? resumed_scaling(o, own) : own;
+    Rope rope = parse_scaling(o, o->rope_scaling, own);
+    if (o->work.schedule.steps && !o->resumed) check_reach(o, &rope);
+    return rope;
+}
+
+// ---- What the model and the data decide ----
+
+static void settle_doc_token(Options *o, const Tokens *lead) {
+    if (!lead || !lead->origin.fingerprint) return;
+    int given = o->work.split.doc_token, recorded = lead->origin.doc_token;
+    if (!flag_given(o, "doc-token") && !o->resumed) o->work.split.doc_token = recorded;
+    if (given != NO_DOCUMENTS && given != recorded)
+        say("notice: --doc-token is %d, but the documents of %s start with %d", given, lead->flag,
+            recorded);
+}
+
+// A size comes from its flag, or else the preset, or else `loaded`, the model of --init.
+static void settle_model(Options *o, const Config *loaded, int data_vocab) {
+    const Config *preset = loaded && o->preset < 0 ? loaded : &PRESETS[o->preset].config;
+    const Config *base = loaded ?: preset;
+    Config *c = &o->work.config;
     if (!loaded && !c->kv_heads && c->heads) c->kv_heads = gcd(preset->kv_heads, c->heads);
     for (int i = 0; i < SIZE_COUNT; i++) {
         c->sizes[i] = c->sizes[i] ?: preset->sizes[i] ?: base->sizes[i];
@@ -146,30 +177,56 @@ void options_settle_model(Options *o, const Config *loaded, int data_vocab) {
                    SIZES[i].flag, c->sizes[i], o->preset < 0 ? "" : " (or its value in --model)",
                    o->init, loaded->sizes[i]);
     }
-    if (!c->vocab) c->vocab = MAX(data_vocab, o->split.doc_token + 1);
+    if (!c->vocab) c->vocab = MAX(data_vocab, o->work.split.doc_token + 1);
     if (!c->head_dim && c->dim % c->heads)
         refuse("--heads %d does not divide --dim %d; change one, or give --head-dim", c->heads,
                c->dim);
     if (!c->head_dim) c->head_dim = c->dim / c->heads;
-
-    double theta = c->rope.theta ?: base->rope.theta;
-    c->rope = base->rope;
-    c->rope.theta = theta;
-    if (o->rope_scaling) c->rope = parse_scaling(o, o->rope_scaling, c->rope);
-    if (o->rope_scaling && o->schedule.steps && !o->resumed) check_reach(o, &c->rope);
-    if (o->resumed && !o->rope_scaling) c->rope = resumed_scaling(o, c->rope);
+    c->rope = settle_rope(o, base->rope);
     c->family = base->family;
-    c->sliding_window = o->split.sliding_window = base->sliding_window;
-    // Under a short sliding window, contiguous shards let the ring stop early, and are balanced to
-    // within 7%.
-    if (c->sliding_window && c->sliding_window <= o->split.seq_len / 8 &&
-        !flag_given(o, "layout") && !flag_given(o, "chunk"))
-        o->split.layout = LAYOUT_CONTIGUOUS;
+    c->sliding_window = base->sliding_window;
     c->tied = base->tied;
     c->norm_eps = base->norm_eps;
     config_check(c);
-    if (o->split.doc_token >= c->vocab)
-        refuse("--doc-token %d is past the model's vocabulary of %d; use the id that "
-               "%s printed",
-               o->split.doc_token, c->vocab, prepare_command());
+}
+
+static void settle_split(Options *o) {
+    SplitRequest *split = &o->work.split;
+    split->sliding_window = o->work.config.sliding_window;
+    // Under a short sliding window, contiguous shards let the ring stop early, and are balanced to
+    // within 7%.
+    bool short_window = split->sliding_window && split->sliding_window <= split->seq_len / 8;
+    if (short_window && !flag_given(o, "layout") && !flag_given(o, "chunk"))
+        split->layout = LAYOUT_CONTIGUOUS;
+    if (split->doc_token >= o->work.config.vocab)
+        refuse("--doc-token %d is past the model's vocabulary of %d; use the id that %s printed",
+               split->doc_token, o->work.config.vocab, prepare_command());
+}
+
+double default_min_lr(int steps, double lr) { return steps > 1 ? lr / 10 : lr; }
+int default_warmup(int steps) { return MIN(steps / 10, 100); }
+
+static void settle_schedule(Options *o, const Sources *sources) {
+    Schedule *s = &o->work.schedule;
+    int64_t windows = 0;
+    for (int i = 0; i < sources->train_count; i++)
+        windows += windows_in(&sources->streams[i], o->work.split.seq_len);
+    // In floats, 1.1 epochs of 10 windows come to just over 11, which must not become 12.
+    double steps = ceil(o->epochs * windows / o->work.batch * (1 - 1e-15));
+    if (steps > MAX_STEPS)
+        refuse("--epochs %g makes over %d steps; give fewer", o->epochs, MAX_STEPS);
+    if (o->epochs) s->steps = steps;
+    if (!flag_given(o, "min-lr")) s->min_lr = default_min_lr(s->steps, s->lr);
+    if (!flag_given(o, "warmup")) s->warmup = default_warmup(s->steps);
+    if (s->min_lr > s->lr) refuse("--min-lr %g is above --lr %g; lower it", s->min_lr, s->lr);
+}
+
+const Options *options_settle(const Options *asked, const Sources *sources) {
+    Options *o = host_alloc(1, sizeof *o);
+    *o = *asked;
+    settle_doc_token(o, sources->lead);
+    settle_model(o, o->init ? &sources->pretrained.config : NULL, sources->vocab);
+    settle_split(o);
+    settle_schedule(o, sources);
+    return o;
 }

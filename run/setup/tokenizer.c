@@ -1,10 +1,15 @@
 // Any id below the vocabulary's size is a valid input, so a model would train on the ids of another
 // tokenizer without complaint, and learn nonsense.
-#include "run/run.h"
+#include "run/setup/setup.h"
 
 static bool has_vocabulary_of(const char *folder, Origin shards) {
     uint64_t found;
     return !vocabulary_fingerprint(&found, folder, shards.doc_token) && found == shards.fingerprint;
+}
+
+static void refuse_shards(const Pretrained *model, const Tokens *data, const char *why) {
+    refuse("%s %s %s; run `%s TEXT --tokenizer %s --out DIR` and use the shards in DIR", data->flag,
+           data->files->path, why, prepare_command(), quoted(model->folder).text);
 }
 
 void tokenizer_check(const Pretrained *model, const Tokens *data) {
@@ -16,18 +21,17 @@ void tokenizer_check(const Pretrained *model, const Tokens *data) {
             "own were",
             data->flag, data->files->path, model->folder);
     if (!model->has_tokenizer || world.rank != 0 || (!bytes && !data->origin.vocab)) return;
+    if (bytes) {
+        if (data->is_text || model->config.vocab > 256)
+            refuse_shards(model, data, "is read as bytes, but the model has a tokenizer");
+        return;
+    }
     uint64_t found = 0, wanted = data->origin.fingerprint;
-    bool unknown = !bytes && (!wanted || vocabulary_fingerprint(&found, model->folder,
-                                                                data->origin.doc_token));
-    if (unknown)
+    if (!wanted || vocabulary_fingerprint(&found, model->folder, data->origin.doc_token))
         say("notice: nothing shows that %s is of the model's tokenizer, since %s", data->flag,
             wanted ? "--init has no readable tokenizer.json" : "its shards have no fingerprint");
-    if (bytes ? data->is_text || model->config.vocab > 256 : !unknown && found != wanted)
-        refuse("%s %s %s; run `%s TEXT --tokenizer %s --out DIR` and use the shards in DIR",
-               data->flag, data->files->path,
-               bytes ? "is read as bytes, but the model has a tokenizer"
-                     : "is of another tokenizer than the model",
-               prepare_command(), quoted(model->folder).text);
+    else if (found != wanted)
+        refuse_shards(model, data, "is of another tokenizer than the model");
 }
 
 void tokenizer_adopt(Pretrained *model, const Tokens *data, const char *checkpoint, int seq_len) {

@@ -1,0 +1,79 @@
+// From flags to a run that is ready to take its memory. start.c calls these in order.
+// Functions are collective, unless they say otherwise.
+#pragma once
+#include "run/checkpoint/checkpoint.h"
+#include "run/setup/flags.h"
+
+// ---- sources.c and tokenizer.c: the model and the data that a run is given ----
+
+typedef struct {
+    Pretrained pretrained; // of --init
+    Tokens *streams;       // all of --data, and then all of --val-data
+    int train_count, val_count;
+    const Tokens *lead; // the stream to take the tokenizer from, or NULL
+    int vocab;          // that a new model needs for them
+    int64_t tokens;     // of all --data
+    uint64_t hash;      // likewise
+} Sources;
+
+Sources sources_open(const DataFlags *flags, const char *model_folder); // which may be NULL
+void tokenizer_check(const Pretrained *model, const Tokens *data);      // or refuses
+// On rank 0: gives the model the tokenizer of its shards, or else that of its last checkpoint.
+void tokenizer_adopt(Pretrained *model, const Tokens *data, const char *checkpoint, int seq_len);
+
+// ---- options.c: what the flags mean together ----
+
+// Refuses flags that do not go together, before any file is opened. Also chooses the precision.
+Options options_asked(json_t *given, json_t *resumed);
+// Adds all that depends on the model and the data. The result lasts, and never changes.
+const Options *options_settle(const Options *asked, const Sources *sources);
+Method options_method(const Options *o); // given or by default
+double default_min_lr(int steps, double lr);
+int default_warmup(int steps);
+
+// ---- inputs.c: the windows that a run reads ----
+
+typedef struct {
+    Mix data, val;  // each source of `val` is a set, with the windows that it picked
+    bool has_masks; // may any source mask tokens?
+    int *window;    // [seq_len + 1] the sequence at hand, whole, on the host
+    Text unread;    // why this rank could not read a window, or empty
+    bool lost;      // the cause is a file that is gone or changed, and not a bad token
+} Inputs;
+
+// A plan needs only the first window, in the files' order.
+Inputs inputs_open(const Sources *sources, const DataFlags *flags, const Workload *work, bool plan);
+// Ranks cannot stop amid their transfers, so a window that cannot be read comes back as zeros.
+const int *inputs_window(Inputs *in, Mix mix, int64_t n);
+int64_t inputs_targets(Inputs *in, int64_t first, int count); // in these windows of --data
+
+// ---- fit.c: how a workload fits in memory. None of these is collective. ----
+
+#define GIB 0x1p30
+typedef struct {
+    double device, host, both; // bytes for one rank: on its device, pinned, and the two together
+    int ranks_per_host;
+    bool by_flag; // --memory has set the device's room
+} Room;
+
+typedef struct {
+    Way way;
+    Footprint need;
+    bool fits;
+} Fit;
+
+Fit fit_choose(Workload work, Room room);  // the first way that fits, or else the most frugal
+int fit_longest(Workload work, Room room); // --seq-len, or 0 if none fits
+Text fit_advice(Workload work, Room room);
+Text fit_text(Fit fit, Room room);
+
+// ---- devices.c ----
+
+typedef struct {
+    Device device;
+    Way way;         // the same on all ranks
+    Kernels kernels; // likewise
+} Placement;
+
+// Opens and connects the devices, and checks their kernels. Refuses a run that does not fit.
+Placement devices_open(const Options *o, const Split *split);
