@@ -41,7 +41,9 @@ static void compare(Run *r, double slack, double bound) {
 static void compare_and_go_on(Run *r, double slack) {
     Text newest = folder_checkpoint(r->folder.name, r->step);
     if (!folder_next_whole(&r->folder, r->step - 1)) return;
-    compare(r, slack, INFINITY);
+    // Windows unlike the recent ones may be hard for all checkpoints, and then a broken one can win
+    // by chance. So one that is clearly worse than random weights does not count.
+    compare(r, slack, log(r->model.config.vocab) + 1);
     if (!folder_next_whole(&r->folder, r->step - 1))
         fail("%s was moved or changed while in use; put it back, and add --resume", newest.text);
     checkpoint_load(&r->model.params, newest.text);
