@@ -29,9 +29,8 @@ static int rows;        // in each rank's shard: SEQ_LEN / ranks
 static int positions[SEQ_LEN];
 static const int *shard_of(int owner) { return positions + owner * rows; }
 
-// A matrix and its gradient, each [height][width].
 typedef struct {
-    float *value, *grad;
+    float *value, *grad; // a matrix and its gradient, each [height][width]
     int height, width;
 } Tensor;
 
@@ -51,7 +50,6 @@ static float dot(const float *a, const float *b, int n) {
     return sum;
 }
 
-// y += a * x
 static void axpy(float *y, float a, const float *x, int n) {
     for (int i = 0; i < n; i++) y[i] += a * x[i];
 }
@@ -304,12 +302,12 @@ static void layer_backward(Layer *l) {
 static double cross_entropy(Tensor logits, const uint8_t *tokens) {
     double loss = 0;
     for (int i = 0; i < rows; i++) {
-        float *z = logits.value + i * VOCAB, top = z[0], total = 0;
+        float *z = logits.value + i * VOCAB, *dz = logits.grad + i * VOCAB, top = z[0], total = 0;
         int target = tokens[shard_of(rank)[i] + 1];
         for (int j = 0; j < VOCAB; j++) top = fmaxf(top, z[j]);
         for (int j = 0; j < VOCAB; j++) total += expf(z[j] - top);
-        for (int j = 0; j < VOCAB; j++)
-            logits.grad[i * VOCAB + j] = (expf(z[j] - top) / total - (j == target)) / SEQ_LEN;
+        for (int j = 0; j < VOCAB; j++) dz[j] = expf(z[j] - top) / total / SEQ_LEN;
+        dz[target] -= 1.0f / SEQ_LEN;
         loss += (top + logf(total) - z[target]) / SEQ_LEN;
     }
     return loss;
@@ -372,8 +370,7 @@ static uint64_t random_bits(uint64_t key, uint64_t counter) {
     return x ^ x >> 31;
 }
 
-// A norm's weight is one row of ones. A matrix is nearly normal with a deviation of 0.02, as the
-// sum of four uniform numbers.
+// A norm's weight is ones. A matrix has a deviation of 0.02, from sums of four uniform numbers.
 static Tensor new_weight(int height, int width) {
     static int count;
     uint64_t key = random_bits(0, count++);
@@ -390,10 +387,13 @@ static void build_model(void) {
     embedding = new_weight(VOCAB, DIM);
     for (Layer *l = layers; l < layers + LAYERS; l++) {
         l->attention_norm = new_weight(1, DIM);
-        l->wq = new_weight(DIM, DIM), l->wk = new_weight(DIM, DIM), l->wv = new_weight(DIM, DIM);
+        l->wq = new_weight(DIM, DIM);
+        l->wk = new_weight(DIM, DIM);
+        l->wv = new_weight(DIM, DIM);
         l->wo = new_weight(DIM, DIM);
         l->ffn_norm = new_weight(1, DIM);
-        l->w_gate = new_weight(FFN, DIM), l->w_up = new_weight(FFN, DIM);
+        l->w_gate = new_weight(FFN, DIM);
+        l->w_up = new_weight(FFN, DIM);
         l->w_down = new_weight(DIM, FFN);
     }
     final_norm = new_weight(1, DIM);

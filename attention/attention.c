@@ -17,8 +17,9 @@ void attention_reserve(Attention *a, const Split *split, Heads h, bool backward,
                  backward, memory);
     // The ring and the all-to-all never run together, so they share their scratch.
     size_t widest = MAX(sizeof(float) * h.heads * h.head_dim, ranks > 1 ? kv_bytes(a) : 0);
-    a->ring.by_query = a->scratch = memory_take(memory, (double)a->split->rows * widest);
-    TAKE(memory, a->delta, backward * a->split->rows, h.heads);
+    a->scratch = memory_take(memory, (double)a->split->rows * widest);
+    a->ring.by_query = a->scratch;
+    if (backward) TAKE(memory, a->delta, a->split->rows, h.heads);
 }
 
 // Uses the schedules' own transfers, on shards of a few bytes, so that it cannot miss a peer.

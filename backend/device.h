@@ -53,10 +53,29 @@ void device_zero(void *memory, size_t bytes);
 void device_fill(float *x, float value, size_t count);
 void device_narrow(real *to, const float *from, size_t count); // CUDA: count is a multiple of 8
 
-// c[m][n] = beta c + a[m][k] b[k][n], where c holds reals or floats: cpu/gemm.c or cuda/gemm.cu.
-// A transposed matrix is stored the other way round.
-void device_gemm(void *c, bool c_is_float, float beta, const real *a, bool a_transposed,
-                 const real *b, bool b_transposed, int m, int n, int k);
+// A view of [rows][cols], whose rows start `stride` elements apart. If it is transposed, its
+// columns do.
+typedef struct {
+    void *at;
+    int rows, cols, stride;
+    bool transposed;
+    bool is_float; // or else it holds reals
+} Matrix;
+
+static inline Matrix matrix(const real *at, int rows, int cols) {
+    return (Matrix){(void *)at, rows, cols, cols, false, false};
+}
+
+static inline Matrix float_matrix(float *at, int rows, int cols) {
+    return (Matrix){at, rows, cols, cols, false, true};
+}
+
+static inline Matrix transposed(Matrix x) {
+    return (Matrix){x.at, x.cols, x.rows, x.stride, !x.transposed, x.is_float};
+}
+
+// c = beta c + a b. Only c may hold floats, and it may not be transposed.
+void device_gemm(Matrix c, float beta, Matrix a, Matrix b);
 
 // Clocks for the trace. A stamp marks when a lane has finished the work asked of it so far.
 typedef enum { LANE_COMPUTE, LANE_TRANSFER, LANE_COPY } Lane;

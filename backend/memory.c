@@ -7,7 +7,9 @@ void *memory_take(Memory *memory, double bytes) {
     memory->bytes += bytes;
     if (!memory->allocate || bytes == 0) return NULL;
     if (memory->pinned) return device_alloc_host(bytes);
-    return APPEND(memory->buffers, memory->count) = device_alloc(bytes);
+    void *buffer = device_alloc(bytes);
+    APPEND(memory->buffers, memory->count) = buffer;
+    return buffer;
 }
 
 void memory_release(Memory *memory) {

@@ -16,6 +16,6 @@ void memory_release(Memory *memory);
 
 // Gives `pointer` room for rows x width of its elements.
 #define TAKE(memory, pointer, rows, width)                                                         \
-    ((pointer) = memory_take(memory, (double)(rows) * (width) * sizeof *(pointer)))
+    (pointer) = memory_take(memory, (double)(rows) * (width) * sizeof *(pointer))
 #define TAKE_REALS(memory, pointer, rows, width)                                                   \
-    ((pointer) = memory_take(memory, (double)(rows) * (width)*real_bytes()))
+    (pointer) = memory_take(memory, (double)(rows) * (width)*real_bytes())

@@ -39,15 +39,18 @@ static void *show(void *unused) {
 
 void progress_begin(const char *task, double passes) {
     if (!name && world.rank == 0 && on_terminal()) {
-        *(done = device_alloc_host(sizeof *done)) = 0;
+        done = device_alloc_host(sizeof *done);
+        *done = 0;
         pthread_create(&(pthread_t){0}, NULL, show, NULL);
     }
     name = task;
     total = passes;
     began = seconds_now();
-    if (done) *done = asked = 0;
+    asked = 0;
+    if (done) *done = 0;
 }
 
 void progress_add(int passes) {
-    if (done) device_fill(done, asked += passes, 1);
+    asked += passes;
+    if (done) device_fill(done, asked, 1);
 }

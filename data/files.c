@@ -112,7 +112,8 @@ Paths files_find(const char *flag, Paths given) {
         add_matches(&s, path);
         if (!s.any) refuse("%s %s is an empty folder; give one with data files", flag, path);
     }
-    json_decref(s.taken), json_decref(s.names);
+    json_decref(s.taken);
+    json_decref(s.names);
     if (s.found.count) qsort(s.found.paths, s.found.count, sizeof *s.found.paths, by_name);
     return s.found;
 }

@@ -110,7 +110,7 @@ static const char *parse_npy_dict(TokenFormat *format, const char *dict) {
         int64_t length = strtoll(at, &end, 10);
         if (length == INT64_MAX || __builtin_mul_overflow(format->count, length, &format->count))
             return "has a .npy shape that overflows 64 bits; " NPY_ADVICE;
-        long_axes += length > 1;
+        if (length > 1) long_axes++;
         at = end;
     }
     if (*at != ')') return "has a damaged shape in its .npy header; " NPY_ADVICE;
@@ -184,8 +184,8 @@ static bool looks_wider(Bytes start) {
     int used[2] = {0}, large[2] = {0}; // among the lower halves, and the upper
     for (size_t i = 0; i < start.size / 2; i++) {
         int half = little_endian(start.data + 2 * i, 2);
-        used[i % 2] += half != 0;
-        large[i % 2] += half > 3 && half != 0xffff;
+        if (half != 0) used[i % 2]++;
+        if (half > 3 && half != 0xffff) large[i % 2]++;
     }
     return (used[0] >= 16 && !used[1]) || (large[0] >= 32 && 10 * large[1] < large[0]);
 }
@@ -194,12 +194,14 @@ static bool looks_wider(Bytes start) {
 static const char *parse_raw(TokenFormat *format, Bytes start, int64_t size, TokenType type) {
     size_t plain = 0;
     for (size_t i = 0; i < start.size; i++)
-        plain += isprint(start.data[i]) || isspace(start.data[i]);
+        if (isprint(start.data[i]) || isspace(start.data[i])) plain++;
     if (type == TYPE_UNSTATED && plain >= 64 && plain == start.size)
         return "is text, but .bin stands for tokens; name it .txt, or for tokens " TYPE_ADVICE;
     if (type == TYPE_UNSTATED && looks_wider(start))
         return "looks like 32-bit or 64-bit tokens, but has no header to say so; " TYPE_ADVICE;
-    int width = type == TYPE_INT64 ? 8 : type > TYPE_UINT16 ? 4 : 2;
+    static const int widths[] = {
+        [TYPE_UINT16] = 2, [TYPE_UINT32] = 4, [TYPE_INT32] = 4, [TYPE_INT64] = 8};
+    int width = widths[type == TYPE_UNSTATED ? TYPE_UINT16 : type];
     if (size % width)
         return problem("has no header and an odd number of bytes for tokens of %d each; copy it "
                        "again, or " TYPE_ADVICE,

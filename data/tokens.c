@@ -134,7 +134,8 @@ static void load_text(const Tokens *tokens, TokenFile *file) {
         refuse("%s %s takes the text past 1 GiB, the most that is read into memory; make shards "
                "of it with %s FILE --tokenizer bytes --out DIR",
                tokens->flag, file->path, prepare_command());
-    Bytes text = {file->text = host_alloc(file->format.count, 1), file->format.count};
+    file->text = host_alloc(file->format.count, 1);
+    Bytes text = {file->text, file->format.count};
     const char *error = read_unchanged(text, file, 0);
     if (error) refuse("%s %s cannot be read: %s", tokens->flag, file->path, error);
     file->format.count = format_clean_text(file->text, text);
@@ -143,8 +144,8 @@ static void load_text(const Tokens *tokens, TokenFile *file) {
 static void refuse_under_both_flags(const char *flag, const TokenFile *file) {
     static json_t *trained; // for each file's identity, its path under --data, which opens first
     Text identity = file_identity(&file->status);
-    const char *path =
-        json_string_value(json_object_get(trained = trained ?: json_object(), identity.text));
+    if (!trained) trained = json_object();
+    const char *path = json_string_value(json_object_get(trained, identity.text));
     if (!strcmp(flag, "--data"))
         json_object_set_new(trained, identity.text, json_string_nocheck(file->path));
     else if (path)
@@ -207,11 +208,13 @@ static void take_sample(Tokens *tokens) {
             int64_t id = run[i] < 0 && tokens->has_masks ? ~run[i] : run[i];
             if (id >= tokens->sample_vocab && id < LIKELY_VOCAB_LIMIT)
                 tokens->sample_vocab = id + 1;
-            targets += run[i] >= 0;
-            const TokenFile *file =
-                run[i] == -1 || run[i] == -100 ? tokens_file_at(tokens, start + i) : checked;
-            if (file != checked && format_has_masks(&file->format) && !file->format.origin.vocab)
-                refuse_labels(tokens, checked = file, run[i]);
+            if (run[i] >= 0) targets++;
+            if (run[i] != -1 && run[i] != -100) continue;
+            const TokenFile *file = tokens_file_at(tokens, start + i);
+            if (file == checked || !format_has_masks(&file->format) || file->format.origin.vocab)
+                continue;
+            refuse_labels(tokens, file, run[i]);
+            checked = file;
         }
     }
     tokens->target_share = (double)targets / (count - skipped);

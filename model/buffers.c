@@ -6,20 +6,23 @@ static void describe_buffers(Model *m) {
     Way way = m->way;
     size_t b = real_bytes(), db = way.forward_only ? 0 : b; // of a gradient
     size_t q = c->heads * c->head_dim, kv = c->kv_heads * 2 * c->head_dim;
-    // Offloading has two copies, so that one can move while the other is in use. It has them even
-    // if attention is repeated, so that only a short host leads to that. Attention needs its inputs
-    // for all rows at once. What else is not kept is needed for one tile only.
+    // How many layers' worth of each array there is. Offloading needs two, so that one can move
+    // while the other is in use. It keeps two outputs even if attention is repeated, so that
+    // repeating saves only host memory, and is chosen only where the host is short.
     int stream = way.offload || way.forward_only ? 2 : c->layers + 1;
-    int output = way.offload ? 2 : way.repeats_attention || way.forward_only ? 1 : c->layers;
+    int output = way.repeats_attention || way.forward_only ? 1 : c->layers;
+    if (way.offload) output = 2;
+    // What is not kept is needed for one tile only, but attention needs its inputs for all rows.
     int local = way.recompute || way.forward_only ? 0 : c->layers, input = MAX(local, 1);
+    bool head_norm = FAMILIES[c->family].head_norm;
     bool move_output = way.offload && !way.repeats_attention;
 #define AT(name) .offset = offsetof(Rows, name)
     Buffer table[] = {
         {AT(rotation), sizeof(float) * c->head_dim, 1},
         {AT(x), b * c->dim, stream, .offloaded = way.offload},
         {AT(x_norm), b * c->dim, 0},
-        {AT(raw_qkv), FAMILIES[c->family].head_norm ? b * (q + kv) : 0, input},
-        {AT(qkv), b * (q + kv), 0},
+        {AT(qkv), b * (q + kv), head_norm ? input : 0},
+        {AT(normed_qk), head_norm ? b * (q + kv) : 0, 0},
         {AT(q), b * q, input},
         {AT(kv), b * kv, input},
         {AT(attended), b * q, output, .offloaded = move_output},
@@ -58,7 +61,10 @@ Rows rows_at(const Model *m, int layer, int row, int count) {
     Rows r = {count, m->attention.h, m->config.norm_eps, .partials = m->partials};
     for (const Buffer *b = m->buffers; b < m->buffers + m->buffer_count; b++)
         *(void **)((char *)&r + b->offset) = place_in(b, m, layer, row);
-    r.dq = r.q, r.dkv = r.kv; // attention replaces its inputs with their gradients
+    // These gradients take the place of their tensors, which nothing reads any more.
+    r.dq = r.q;
+    r.dkv = r.kv;
+    r.dnormed_qk = r.normed_qk;
     return r;
 }
 
@@ -101,6 +107,16 @@ void model_reserve_state(Model *m, Memory *memory, Memory *pinned) {
     if (!m->way.forward_only) gradients_reserve(&m->grads, &m->params, &m->split, memory);
 }
 
+// The floats of scratch that the gradient of any norm or bias needs.
+static double partials_needed(const Model *m) {
+    const Weight *layer = m->params.layers[0];
+    int heads = layer[Q_NORM].in ? m->config.heads : 1; // the most vectors that a norm has in a row
+    int widest = MAX(m->config.dim, heads * layer[Q_NORM].in);
+    for (const Weight *w = layer; w < layer + LAYER_WEIGHTS; w++)
+        if (w->unit == VECTORS) widest = MAX(widest, w->in);
+    return (double)NORM_PARTIALS * widest + (double)m->tile_rows * heads;
+}
+
 void model_reserve_work(Model *m, Memory *memory, Memory *pinned) {
     const Config *c = &m->config;
     bool backward = !m->way.forward_only;
@@ -118,11 +134,7 @@ void model_reserve_work(Model *m, Memory *memory, Memory *pinned) {
     TAKE(memory, m->targets, rows, 1);
     TAKE_REALS(memory, m->logits, m->loss_rows, padded_vocab);
     TAKE(memory, m->losses, rows, 1);
-    int widest = 0; // QK_NORM's gradient is first summed for each head apart
-    for (const Weight *w = m->params.layers[0]; w < m->params.layers[1]; w++)
-        if (w->unit == VECTORS) widest = MAX(widest, w->in);
-    if (m->params.layers[0][QK_NORM].in) widest = MAX(widest, m->params.layers[0][QKV].out);
-    TAKE(memory, m->partials, backward, (double)NORM_PARTIALS * widest + m->tile_rows);
+    if (backward) TAKE(memory, m->partials, 1, partials_needed(m));
     if (memory->allocate) fill_rotation(m);
 }
 

@@ -67,8 +67,8 @@ double rope_frequency(const Config *c, int i) {
         kept = (r->original_context * frequency / (2 * M_PI) - r->slow) / (r->fast - r->slow);
     } else { // YaRN blends along the pairs
         double first = pair_with_turns(c, r->fast), last = pair_with_turns(c, r->slow);
-        if (r->truncate) first = floor(first), last = ceil(last);
-        first = fmax(first, 0), last = fmin(last, c->head_dim - 1);
+        first = fmax(r->truncate ? floor(first) : first, 0);
+        last = fmin(r->truncate ? ceil(last) : last, c->head_dim - 1);
         kept = 1 - (i - first) / (last == first ? 1e-3 : last - first);
     }
     kept = fmax(0, fmin(kept, 1));

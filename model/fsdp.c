@@ -2,11 +2,14 @@
 #include "backend/comm.h"
 #include "model/params.h"
 
+void params_empty_slots(Params *p) {
+    for (int i = 0; i < COUNT(p->in_slot); i++) p->in_slot[i] = NO_UNIT;
+}
+
 void params_share_out(Params *p, Group group) {
     p->group = group;
-    p->held = p->slot = p->blocks = 0;
-    p->in_slot[0] = p->in_slot[1] = NO_UNIT;
-    for (int i = 0; i < p->unit_count - p->tied; i++) {
+    params_empty_slots(p);
+    for (int i = 0; i < own_units(p); i++) {
         Unit *u = &p->units[i];
         u->shared = group.size > 1 && i != VECTORS;
         u->part =
@@ -25,15 +28,21 @@ void params_share_out(Params *p, Group group) {
 void params_reserve(Params *p, Memory *memory, Memory *for_optimizer) {
     size_t vectors = p->units[VECTORS].count;
     TAKE_REALS(memory, p->working, p->held + 2 * p->slot, 1);
-    p->vectors = p->state[MASTER] = backend.is_gpu ? NULL : (float *)p->working;
-    if (backend.is_gpu) TAKE(memory, p->vectors, vectors + (for_optimizer ? 0 : PIECE), 1);
     if (memory->allocate) device_zero(p->working, p->held * sizeof(real));
-    for (State s = backend.is_gpu ? MASTER : MEAN; for_optimizer && s < STATE_COUNT; s++)
-        if (TAKE(for_optimizer, p->state[s], p->held, 1))
-            device_zero(p->state[s], p->held * sizeof(float));
+    if (backend.is_gpu) {
+        TAKE(memory, p->vectors, vectors + (for_optimizer ? 0 : PIECE), 1);
+    } else { // the working weights are floats, and so are their own master
+        p->vectors = (float *)p->working;
+        p->state[MASTER] = p->vectors;
+    }
+    for (State s = backend.is_gpu ? MASTER : MEAN; for_optimizer && s < STATE_COUNT; s++) {
+        TAKE(for_optimizer, p->state[s], p->held, 1);
+        if (memory->allocate) device_zero(p->state[s], p->held * sizeof(float));
+    }
 }
 
-// A matrix that has no master passes through the room after the vectors, on its way to `working`.
+// When it only evaluates, a GPU keeps no master of its matrices. Their floats are then uploaded, a
+// piece at a time, to spare room after the vectors, and rounded from there into `working`.
 float *params_state(const Params *p, State state, size_t at) {
     size_t vectors = p->units[VECTORS].count;
     if (state == MASTER && (at < vectors || !p->state[MASTER]))
@@ -66,7 +75,7 @@ void params_write(Params *p, const float *host, State state, const Tensor *t, si
     float *to = params_state(p, state, mine.at);
     device_upload(to, host + mine.skip, mine.count * sizeof *host);
     if (state == MASTER && backend.is_gpu) device_narrow(p->working + mine.at, to, mine.count);
-    p->in_slot[0] = p->in_slot[1] = NO_UNIT;
+    params_empty_slots(p);
 }
 
 void params_read(const Params *p, float *host, State state, const Tensor *t, size_t from,

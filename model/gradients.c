@@ -85,7 +85,7 @@ void gradients_flush(Gradients *g) {
 static void take_squares(Gradients *g) {
     const Params *p = g->params;
     double *squares = (double *)(g->report->losses + g->rows);
-    for (const Unit *u = p->units; u < p->units + p->unit_count - p->tied; u++)
+    for (const Unit *u = p->units; u < p->units + own_units(p); u++)
         if (u->shared || p->group.index == 0)
             block_squares(squares + u->first_block, g->values + u->at, u->mine, NORM_BLOCK);
     comm_all_reduce(squares, p->blocks, SUM_INT64, AMONG_GROUP);

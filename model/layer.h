@@ -5,9 +5,20 @@
 #include "model/ops.h"
 
 // A layer's weights, in the order of their use, and then the head's. QKV is the query, key and
-// value matrices stacked, and GATE_UP likewise. Only some families have QKV_BIAS, or QK_NORM, a
-// norm of each head of Q and K.
-enum { ATTENTION_NORM, QKV, QKV_BIAS, QK_NORM, OUTPUT, FFN_NORM, GATE_UP, DOWN, LAYER_WEIGHTS };
+// value matrices stacked, and GATE_UP likewise. Only some families have QKV_BIAS, or Q_NORM and
+// K_NORM, the norms of each head of the queries and the keys.
+enum {
+    ATTENTION_NORM,
+    QKV,
+    QKV_BIAS,
+    Q_NORM,
+    K_NORM,
+    OUTPUT,
+    FFN_NORM,
+    GATE_UP,
+    DOWN,
+    LAYER_WEIGHTS
+};
 enum { FINAL_NORM, HEAD, HEAD_WEIGHTS };
 
 // Where a weight and its gradient are. All is zero for a weight that the model lacks.
@@ -25,17 +36,17 @@ typedef struct {
     float norm_eps;
     float *rotation; // [2][head_dim / 2] RoPE's cosines and sines
 
-    real *x, *x_norm;     // [dim] the residual stream as it enters, and after its norm
-    real *raw_qkv, *qkv;  // [heads + 2 kv_heads][head_dim] before QK_NORM, and before RoPE
-    real *q, *attended;   // [heads][head_dim] into attention, and out of it
-    real *kv;             // [kv_heads][2][head_dim]
-    float *lse;           // [heads] log2 of the softmax's denominator
-    real *mid, *mid_norm; // [dim] the residual stream after attention, and after its norm
-    real *gate_up;        // [2][ffn]
-    real *hidden;         // [ffn]
+    real *x, *x_norm;      // [dim] the residual stream as it enters, and after its norm
+    real *qkv, *normed_qk; // [heads + 2 kv_heads][head_dim] before and after Q_NORM and K_NORM
+    real *q, *attended;    // [heads][head_dim] into attention, and out of it
+    real *kv;              // [kv_heads][2][head_dim]
+    float *lse;            // [heads] log2 of the softmax's denominator
+    real *mid, *mid_norm;  // [dim] the residual stream after attention, and after its norm
+    real *gate_up;         // [2][ffn]
+    real *hidden;          // [ffn]
 
     // dx is the gradient of the residual stream, at x or at mid, and dnorm that of either norm.
-    real *dx, *dnorm, *dqkv, *dq, *dattended, *dkv, *dgate_up, *dhidden;
+    real *dx, *dnorm, *dqkv, *dnormed_qk, *dq, *dattended, *dkv, *dgate_up, *dhidden;
     float *partials; // scratch for the gradients of vectors
 } Rows;
 

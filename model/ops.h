@@ -10,29 +10,31 @@ void embed_backward(float *dtable, const real *dx, const int *tokens, int rows, 
 
 void add_residual(real *x, const real *skip, size_t count); // x += skip
 
-// x += skip, unless skip is NULL; then y[rows][dim] = x / rms(x) * weight.
-void norm_forward(real *y, real *x, const real *skip, const float *weight, int rows, int dim,
-                  float eps);
-// Adds to dx, the residual stream's gradient. partials is scratch of NORM_PARTIALS * dim + rows.
+// What an RMSNorm works on: in each row, some vectors side by side, each normalized by itself.
+typedef struct {
+    int rows, vectors, dim;
+    int stride; // from row to row
+    float eps;
+} Norm;
+
+// x += skip, unless skip is NULL; then y = x / rms(x) * weight[dim].
+void norm_forward(real *y, real *x, const real *skip, const float *weight, Norm n);
+// Overwrites dx, or adds to it. partials is scratch of (NORM_PARTIALS * dim + rows) * vectors.
 enum { NORM_PARTIALS = 512 };
-void norm_backward(real *dx, float *dweight, float *partials, const real *dy, const real *x,
-                   const float *weight, int rows, int dim, float eps);
+void norm_backward(real *dx, bool add, float *dweight, float *partials, const real *dy,
+                   const real *x, const float *weight, Norm n);
 
 // y[rows][width] += bias. partials is [NORM_PARTIALS][width] scratch.
 void bias_forward(real *y, const float *bias, int rows, int width);
 void bias_backward(float *dbias, float *partials, const real *dy, int rows, int width);
 
-// RMSNorm on each head of the queries and of the keys in x, with weights[2][head_dim]. Values pass
-// through. x is shaped as qkv below, and dy turns into dx. partials is [NORM_PARTIALS] such rows.
-void head_norm_forward(real *y, const real *x, const float *weights, int rows, Heads h, float eps);
-void head_norm_backward(real *dy, float *dweights, float *partials, const real *x,
-                        const float *weights, int rows, Heads h, float eps);
-
-// Splits qkv[rows][heads + 2 kv_heads][head_dim] (all queries, all keys, all values) into
-// q[rows][heads][head_dim] and kv[rows][kv_heads][2][head_dim], rotating queries and keys.
+// Splits rows of [heads + 2 kv_heads][head_dim] (all queries, all keys, all values) into
+// q[rows][heads][head_dim] and kv[rows][kv_heads][2][head_dim], rotating queries and keys. Those
+// come from `qk`, and the values from `v`, which has the same shape and may be the same array.
 // rotation is [rows][2][head_dim / 2]: a row's cosines, then its sines.
 // The backward pass is the same move the other way, with the opposite turn.
-void rope(real *q, real *kv, real *qkv, const float *rotation, int rows, Heads h, bool forward);
+void rope(real *q, real *kv, real *qk, real *v, const float *rotation, int rows, Heads h,
+          bool forward);
 
 // hidden[rows][ffn] = silu(gate) * up, from gate_up[rows][2][ffn]
 void swiglu_forward(real *hidden, const real *gate_up, int rows, int ffn);

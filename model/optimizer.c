@@ -29,5 +29,5 @@ void optimizer_step(Params *p, const float *grads, float grad_norm, const Schedu
         adamw(params_state(p, MASTER, at), p->working + at, p->state[MEAN] + at,
               p->state[VARIANCE] + at, grads + at, mine.count, adam);
     }
-    p->in_slot[0] = p->in_slot[1] = NO_UNIT; // any gathered weights are now out of date
+    params_empty_slots(p);
 }

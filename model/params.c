@@ -48,8 +48,8 @@ Params params_describe(const Config *c, Group group) {
             w[QKV_BIAS].in += append(&p, l, "self_attn.v_proj", BIAS, 1, kv_width).in;
         }
         if (FAMILIES[c->family].head_norm) {
-            w[QK_NORM] = append(&p, l, "self_attn.q_norm", NORM, 1, c->head_dim);
-            w[QK_NORM].out += append(&p, l, "self_attn.k_norm", NORM, 1, c->head_dim).out;
+            w[Q_NORM] = append(&p, l, "self_attn.q_norm", NORM, 1, c->head_dim);
+            w[K_NORM] = append(&p, l, "self_attn.k_norm", NORM, 1, c->head_dim);
         }
         w[OUTPUT] = append(&p, l, "self_attn.o_proj", MATRIX, c->dim, q_width);
         w[FFN_NORM] = append(&p, l, "post_attention_layernorm", NORM, 1, c->dim);
@@ -60,7 +60,10 @@ Params params_describe(const Config *c, Group group) {
     Weight *end = p.layers[c->layers];
     end[FINAL_NORM] = append(&p, -1, "model.norm", NORM, 1, c->dim);
     end[HEAD] = c->tied ? p.embedding : append_vocab(&p, "lm_head", c);
-    if (c->tied) end[HEAD].unit = p.unit_count, begin_unit(&p);
+    if (c->tied) {
+        end[HEAD].unit = p.unit_count;
+        begin_unit(&p);
+    }
     params_share_out(&p, group);
     return p;
 }
@@ -79,7 +82,12 @@ static float bell_curve(uint64_t bits) {
     return (sum - 2 * 0xffff) * (sqrtf(3) / 0x10000);
 }
 
-// As transformers does it: norms start at one, and matrices with a deviation of 0.02.
+// As in transformers: matrices start with a deviation of 0.02, norms at one, and biases at zero.
+static float initial_value(TensorKind kind, uint64_t bits) {
+    if (kind == MATRIX) return 0.02f * bell_curve(bits);
+    return kind == NORM ? 1 : 0;
+}
+
 void params_randomize(Params *p, uint64_t seed) {
     static float piece[PIECE];
     for (int i = 0; i < p->tensor_count; i++) {
@@ -89,8 +97,7 @@ void params_randomize(Params *p, uint64_t seed) {
         for (size_t at = mine.skip, end = at + mine.count; at < end; at += PIECE) {
             size_t n = MIN(end - at, PIECE);
             for (size_t j = 0; j < n; j++)
-                piece[j] = t->kind == MATRIX ? 0.02f * bell_curve(random_bits(key, at + j))
-                                             : t->kind == NORM;
+                piece[j] = initial_value(t->kind, random_bits(key, at + j));
             params_write(p, piece, MASTER, t, at, n);
         }
     }

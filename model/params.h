@@ -61,6 +61,8 @@ typedef struct {
 } Params;
 
 static inline int head_unit(const Params *p) { return p->unit_count - 1; }
+// Those with weights of their own, which a tied head has not.
+static inline int own_units(const Params *p) { return p->tied ? p->unit_count - 1 : p->unit_count; }
 
 // ---- params.c: what there is ----
 
@@ -80,6 +82,7 @@ static inline size_t params_slot(const Params *p, int unit) { return p->held + u
 // Where a weight is whole, in `working` and among the gradients, while its unit is in use.
 size_t params_place(const Params *params, Weight w);
 void params_fetch(Params *params, int unit); // starts to gather it, unless it is there
+void params_empty_slots(Params *params);     // once the weights have changed
 
 // The part of a tensor's elements [from, from + count) that one member of the group holds: `count`
 // elements, after the first `skip`. They start at index `at` of that member's arrays.

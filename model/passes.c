@@ -72,7 +72,10 @@ static void layer_backward(Model *m, int l) {
     if (l > 0) params_fetch(&m->params, FIRST_LAYER + l - 1);
     for (Tile t = {.layer = l}; next_tile(m, &t, m->tile_rows);) {
         trace_compute("ffn");
-        (m->way.recompute ? after_attention : ffn_inputs)(&t.rows, t.w);
+        if (m->way.recompute)
+            after_attention(&t.rows, t.w);
+        else
+            ffn_inputs(&t.rows, t.w);
         trace_compute("ffn backward");
         after_attention_backward(&t.rows, t.w);
         commit(m, &t, OUTPUT, LAYER_WEIGHTS);
@@ -144,7 +147,10 @@ void model_loss(Model *m, double scale, bool differentiate) {
 }
 
 void model_backward(Model *m) {
-    for (int l = m->config.layers - 1; l >= 0; l--) layer_backward(m, l), progress_add(2);
+    for (int l = m->config.layers - 1; l >= 0; l--) {
+        layer_backward(m, l);
+        progress_add(2);
+    }
     trace_compute("embed backward");
     gradients_open(&m->grads, EMBEDDING);
     for (Tile t = {.layer = 0}; next_tile(m, &t, m->split.slice_rows);) {

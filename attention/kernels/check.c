@@ -33,7 +33,8 @@ typedef struct {
 // The values have 8 bits, so bf16 holds them exactly. Queries are large, which lets a few keys
 // decide each row: among even weights, a wrong key would hardly show.
 static float *random_input(Trial *t, int input, size_t count) {
-    float *x = t->in[input] = host_alloc(count, sizeof *x);
+    float *x = host_alloc(count, sizeof *x);
+    t->in[input] = x;
     for (size_t i = 0; i < count; i++)
         x[i] = (int8_t)random_bits(input, i) / (input == Q ? 32.f : 64.f);
     return x;
@@ -69,7 +70,8 @@ static void set_up(Trial *t, int sms, int head_dim) {
         for (int row = 0; row < rows; row++)
             spans[row] =
                 call == 0 ? (Span){document_start(t, row), row + 1} : (Span){row + 1, rows};
-        device_upload(TAKE(&t->memory, on_device, rows, 1), spans, rows * sizeof *spans);
+        TAKE(&t->memory, on_device, rows, 1);
+        device_upload(on_device, spans, rows * sizeof *spans);
         t->calls[call] = (Block){rows, t->h, q, kv, on_device, spans};
     }
 }
@@ -116,7 +118,10 @@ static float weight(float *ds, const Trial *t, const float *got, size_t query, s
     const float *q = t->in[Q] + query * d, *dout = t->in[DOUT] + query * d;
     const float *k = t->in[KV] + key * d, *v = k + d;
     float score = 0, dp = 0;
-    for (int i = 0; i < d; i++) score += q[i] * k[i], dp += dout[i] * v[i];
+    for (int i = 0; i < d; i++) {
+        score += q[i] * k[i];
+        dp += dout[i] * v[i];
+    }
     bool seen = (int)(key / t->h.heads) >= document_start(t, query / t->h.heads);
     float p = seen ? expf(score / sqrtf(d) - got[LSE * t->count + query] * (float)M_LN2) : 0;
     *ds = p * (dp - t->in[DELTA][query]) / sqrtf(d);
@@ -133,11 +138,17 @@ static const char *against_plain_loops(const Trial *t, const float *got, int row
         const float *k = t->in[KV] + other * d, *v = k + d;
         float p = weight(&ds, t, got, my_query, other);
         total += p;
-        for (size_t i = 0; i < d; i++) out[i] += p * v[i], dq[i] += ds * k[i];
+        for (size_t i = 0; i < d; i++) {
+            out[i] += p * v[i];
+            dq[i] += ds * k[i];
+        }
         for (size_t query = other; query < other + GROUP; query++) {
             const float *q = t->in[Q] + query * d, *dout = t->in[DOUT] + query * d;
             p = weight(&ds, t, got, query, my_key);
-            for (size_t i = 0; i < d; i++) dk[i] += ds * q[i], dv[i] += p * dout[i];
+            for (size_t i = 0; i < d; i++) {
+                dk[i] += ds * q[i];
+                dv[i] += p * dout[i];
+            }
         }
     }
     float lse = got[LSE * t->count + my_query] + log2f(total);
@@ -153,7 +164,8 @@ static const char *against_plain_loops(const Trial *t, const float *got, int row
 static const char *check_kernels(const Trial *t, float *got, float *again, const float *portable) {
     const char *error = NULL;
     run_kernels(t, got);
-    // From the last row back, and each 41 further into its tile, so in other warps and registers.
+    // The sampled rows are spread over the tiles. Each lies 41 rows further into its tile than the
+    // last, so that they fall to different warps and registers.
     for (int i = 0; i < SAMPLED_ROWS && !error; i++) {
         int back = (t->rows / 128 * i / SAMPLED_ROWS * 128 + 41 * i % 128) % t->rows;
         error = against_plain_loops(t, got, t->rows - 1 - back, i % t->h.heads);

@@ -218,7 +218,8 @@ struct OnlineSoftmax {
             top[r] = new_top;
             total[r] *= shrink[r];
             UNROLL for (int c = 0; c < N / 4; c++) {
-                total[r] += s.at(r, c) = fast_exp2(s.at(r, c) * to_base_2 - base);
+                s.at(r, c) = fast_exp2(s.at(r, c) * to_base_2 - base);
+                total[r] += s.at(r, c);
             }
         }
     }

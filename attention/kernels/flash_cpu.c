@@ -18,7 +18,7 @@ static Strip strip_at(Tiles *t, Queries qs, Span keys, int query) {
     int count = MIN(STRIP, qs.padded - query);
     Span seen = overlap(keys, (Span){t->lo[query], t->hi[query + count - 1]});
     if (seen.lo >= seen.hi) return (Strip){0};
-    int run = TILE_ROWS << backend.in_bf16, key = (seen.lo - keys.lo) / run * run;
+    int run = TILE_ROWS * terms_per_float(), key = (seen.lo - keys.lo) / run * run;
     return (Strip){query, key, {round_up(seen.hi - keys.lo, run) - key, count, t->wide}};
 }
 
@@ -50,8 +50,11 @@ NEVER_INLINE void online_softmax(Tiles *t, float *s, int query, int keys) {
     }
     Vec new_top = vec_max(vec_max(even, odd) * factor, top), added = {0};
     Vec base = choose(new_top > -INFINITY, new_top, splat(0)); // a query may have seen no key yet
-    for (int j = 0; j < keys; j++)
-        added += VEC(s + j * STRIP) = vec_exp2(VEC(s + j * STRIP) * factor - base);
+    for (int j = 0; j < keys; j++) {
+        Vec weight = vec_exp2(VEC(s + j * STRIP) * factor - base);
+        VEC(s + j * STRIP) = weight;
+        added += weight;
+    }
     Vec shrink = vec_exp2(top - base);
     VEC(t->top + query) = new_top;
     VEC(t->total + query) = VEC(t->total + query) * shrink + added;
@@ -72,7 +75,8 @@ static void forward_queries(float *out, float *lse, const Block *b, Queries qs) 
     for (int key = qs.seen.lo; key < qs.seen.hi; key += KEYS) {
         Span keys = {key, MIN(key + KEYS, qs.seen.hi)};
         pack_keys(t, qs, keys);
-        pair_up(t->k, PANEL, KEYS * t->wide), pair_up(t->v, KEY_RUN * PANEL, KEYS * t->wide);
+        pair_up(t->k, PANEL, KEYS * t->wide);
+        pair_up(t->v, KEY_RUN * PANEL, KEYS * t->wide);
         for (int query = 0; query < qs.count; query += STRIP) {
             Strip s = strip_at(t, qs, keys, query);
             if (!s.size.keys) continue;
@@ -113,8 +117,9 @@ static void backward_strip(Tiles *t, const float *k, Span keys, Strip s) {
     for (int i = 0; i < s.size.queries; i += LANES) {
         Vec lse = VEC(t->lse + s.query + i), delta = VEC(t->delta + s.query + i);
         for (int at = i; at < count; at += STRIP) {
-            Vec weight = VEC(p + at) = vec_exp2(VEC(p + at) * factor - lse); // P
-            VEC(ds + at) = weight * (VEC(ds + at) - delta);                  // dS
+            Vec weight = vec_exp2(VEC(p + at) * factor - lse);
+            VEC(p + at) = weight;                           // P
+            VEC(ds + at) = weight * (VEC(ds + at) - delta); // dS
         }
     }
     add_to_keys(t->dv + key, pair_up(p, PANEL, count), t->dout + query, s.size); // dV += P^T dO
@@ -140,7 +145,8 @@ static void backward_queries(const BackwardArgs *x, const Block *b, Queries qs) 
         Span keys = {key, MIN(key + KEYS, qs.seen.hi)};
         pack_keys(t, qs, keys);
         const float *k = pair_into(t->k_pairs, t->k, KEY_RUN * PANEL, KEYS * t->wide);
-        pair_up(t->k, PANEL, KEYS * t->wide), pair_up(t->v, PANEL, KEYS * t->wide);
+        pair_up(t->k, PANEL, KEYS * t->wide);
+        pair_up(t->v, PANEL, KEYS * t->wide);
         zero_panels(t, t->dk, KEYS, KEYS);
         zero_panels(t, t->dv, KEYS, KEYS);
         for (int query = 0; query < qs.count; query += STRIP) {

@@ -115,7 +115,7 @@ static void transpose(Tiles *t, float *to, float *from, Queries qs) {
 }
 
 static void pack_keys(Tiles *t, Queries qs, Span keys) {
-    int count = keys.hi - keys.lo, padded = round_up(count, TILE_ROWS << backend.in_bf16);
+    int count = keys.hi - keys.lo, padded = round_up(count, TILE_ROWS * terms_per_float());
     const float *from = qs.kv + keys.lo * qs.kv_step;
     pack_rows(t, t->k, KEYS, from, qs.kv_step, count, padded);
     pack_rows(t, t->v, KEYS, from + t->d, qs.kv_step, count, padded);
@@ -127,10 +127,13 @@ static void pack_keys(Tiles *t, Queries qs, Span keys) {
 static Tiles *pack_run(const Block *b, Queries qs) {
     static _Thread_local Tiles *t;
     if (!t && posix_memalign((void **)&t, 64, sizeof *t)) crash("out of memory for attention");
-    t->d = b->h.head_dim, t->wide = round_up(t->d, PANEL), t->to_base_2 = LOG2_E / sqrtf(t->d);
+    t->d = b->h.head_dim;
+    t->wide = round_up(t->d, PANEL);
+    t->to_base_2 = LOG2_E / sqrtf(t->d);
     for (int i = 0; i < QUERIES; i++) {
         Span span = b->spans[qs.first + MIN(i, qs.count - 1)];
-        t->lo[i] = span.lo, t->hi[i] = span.hi;
+        t->lo[i] = span.lo;
+        t->hi[i] = span.hi;
     }
     pack_queries(t, t->q, b->q, qs);
     transpose(t, t->q_t, t->q, qs);

@@ -14,8 +14,9 @@ _Static_assert(STRIP % TILE_ROWS == 0 && KEYS % KEY_RUN == 0 && QUERIES % STRIP 
 // tiles, and depth is whole runs. Meanwhile what the caller needs `next` is drawn into the cache.
 ALWAYS_INLINE void product(float *c, int c_step, Strided a, const float *b, int rows, int depth,
                            bool add, const float *next) {
-    const int used = a.run_length >> a.paired, n = MIN(used, TERMS); // pairs use half of a run
-    depth >>= a.paired;
+    const int used = a.paired ? a.run_length / 2 : a.run_length; // pairs fill half of a run
+    const int n = MIN(used, TERMS);
+    if (a.paired) depth /= 2;
     for (; rows > 0; rows -= TILE_ROWS, c += TILE_ROWS * c_step, a.at += TILE_ROWS * a.row) {
         Vec sum[TILE_ROWS][PANEL_VECS];
         EACH(i, 0, TILE_ROWS) {
@@ -24,11 +25,14 @@ ALWAYS_INLINE void product(float *c, int c_step, Strided a, const float *b, int 
         Strided left = a;
         const float *right = b;
         ROLLED for (int k = n; k < depth; k += n, right += n * PANEL) {
-            __builtin_prefetch(next += LINE);
+            next += LINE;
+            __builtin_prefetch(next);
             multiply(sum, left, right, 0, TILE_ROWS, 0, n);
             left.at += n * a.col;
-            if (k % used == 0)
-                left.at += a.run - used * a.col, right += (a.run_length - used) * PANEL;
+            if (k % used == 0) {
+                left.at += a.run - used * a.col;
+                right += (a.run_length - used) * PANEL;
+            }
         }
         multiply(sum, left, right, 0, TILE_ROWS, 0, n - 4);
         // A whole tile's stores at once would stall Zen 3 for 28 cycles, so halves finish in turn.

@@ -4,6 +4,8 @@
 #include "backend/cpu/vectors.h"
 #include "backend/device.h"
 
+static inline int terms_per_float(void) { return backend.in_bf16 ? 2 : 1; }
+
 // vdpbf16ps multiplies and adds both halves at once. The Xeons with AMX are slower with it than
 // without.
 #if defined(__AVX512BF16__) && !defined(__AMX_BF16__)

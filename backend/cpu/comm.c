@@ -30,7 +30,8 @@ static unsigned pieces; // started so far
 
 void comm_open(int group_size) {
     watchdog_note(WAITING_FOR_RANKS);
-    int colours[] = {0, world.rank / group_size, group_rank = world.rank % group_size};
+    group_rank = world.rank % group_size;
+    int colours[] = {0, world.rank / group_size, group_rank};
     for (int i = 0; i < COUNT(colours); i++) {
         MPI_Comm_split(MPI_COMM_WORLD, colours[i], world.rank, &communicators[i]);
         MPI_Comm_size(communicators[i], &sizes[i]);
@@ -46,7 +47,8 @@ void comm_start(const Exchange *exchanges, int count) {
     for (const Exchange *e = exchanges; e < exchanges + count; e++)
         for (size_t at = 0; at < e->bytes; at += MESSAGE_BYTES) {
             int n = MIN(e->bytes - at, MESSAGE_BYTES);
-            messages = host_resize(messages, message_count += 2, sizeof(MPI_Request));
+            message_count += 2;
+            messages = host_resize(messages, message_count, sizeof(MPI_Request));
             MPI_Request *pair = messages + message_count - 2;
             MPI_Irecv((char *)e->receive + at, n, MPI_BYTE, e->from, 0, MPI_COMM_WORLD, pair);
             MPI_Isend((const char *)e->send + at, n, MPI_BYTE, e->to, 0, MPI_COMM_WORLD, pair + 1);
@@ -86,8 +88,10 @@ static void start_piece(Collective *c) {
     if (c->kind == REDUCE) MPI_Ireduce(terms, c->data, count, type, MPI_SUM, c->root, comm, &piece);
     if (c->kind == ALL_REDUCE)
         MPI_Iallreduce(MPI_IN_PLACE, c->data, count, type, MPI_SUM, comm, &piece);
-    c->data += bytes, c->bytes -= bytes, pieces++;
-    finished += c->bytes == 0;
+    c->data += bytes;
+    c->bytes -= bytes;
+    pieces++;
+    if (c->bytes == 0) finished++;
 }
 
 void comm_poll(void) {
@@ -97,7 +101,9 @@ void comm_poll(void) {
     while (queued && !MPI_Test(&piece, &idle, MPI_STATUS_IGNORE) && idle && finished < queued)
         start_piece(&queue[finished]);
     if (!arrived || !idle) return;
-    message_count = queued = finished = 0;
+    message_count = 0;
+    queued = 0;
+    finished = 0;
     trace_mark(LANE_TRANSFER, NULL, 0);
 }
 // NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
@@ -106,8 +112,11 @@ void comm_wait(void) {
     if (!message_count && !queued) return;
     const char *interrupted = trace_compute("wait");
     watchdog_note(WAITING_FOR_RANKS);
-    for (unsigned before = pieces; message_count || queued; comm_poll())
-        if (pieces != before) before = pieces, watchdog_note(WAITING_FOR_RANKS); // it has advanced
+    while (message_count || queued) {
+        unsigned before = pieces;
+        comm_poll();
+        if (pieces != before) watchdog_note(WAITING_FOR_RANKS); // the transfer has advanced
+    }
     watchdog_note(WORKING);
     trace_compute(interrupted);
 }

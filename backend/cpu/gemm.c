@@ -20,16 +20,17 @@ typedef struct {
     int rows, cols;
 } View;
 
-static View view(const void *at, int rows, int cols, bool transposed) {
-    return (View){(float *)at, transposed ? 1 : cols, transposed ? rows : 1, rows, cols};
-}
-
 static View part(View x, int i, int j, int rows, int cols) {
     return (View){x.at + i * x.down + j * x.across, x.down, x.across, MIN(rows, x.rows - i),
                   MIN(cols, x.cols - j)};
 }
 
 static View flip(View x) { return (View){x.at, x.across, x.down, x.cols, x.rows}; }
+
+static View view(Matrix x) {
+    if (x.transposed) return (View){x.at, 1, x.stride, x.rows, x.cols};
+    return (View){x.at, x.stride, 1, x.rows, x.cols};
+}
 
 // to[x.cols / width][height][width] = x. If x is transposed, width is a multiple of 4.
 ALWAYS_INLINE void pack(float *to, int height, int width, View x) {
@@ -77,12 +78,13 @@ ALWAYS_INLINE void tile(float *c, size_t c_step, float beta, Strided a, const fl
 
 // a is [depth][TILE_ROWS] or [TILE_ROWS][WIDTH], in pairs or not. Each of the four has its own
 // code, with constant strides.
-NEVER_INLINE void any_tile(float *c, size_t c_step, float beta, const float *a, bool transposed,
+NEVER_INLINE void any_tile(float *c, size_t c_step, float beta, const float *a, bool by_columns,
                            const float *b, int depth, Wanted *restrict w) {
     Strided down = {a, .row = 1, .col = TILE_ROWS}, along = {a, .row = WIDTH, .col = 1};
     IN_PRECISION(paired) {
-        down.paired = along.paired = paired;
-        if (transposed)
+        down.paired = paired;
+        along.paired = paired;
+        if (by_columns)
             tile(c, c_step, beta, down, b, depth >> paired, w);
         else
             tile(c, c_step, beta, along, b, depth >> paired, w);
@@ -90,17 +92,17 @@ NEVER_INLINE void any_tile(float *c, size_t c_step, float beta, const float *a, 
 }
 
 // The same for a row of tiles. One that the edge of c cuts short is worked on in a copy.
-static void tiles(View c, float beta, const float *a, bool transposed, const float *b, int depth,
+static void tiles(View c, float beta, const float *a, bool by_columns, const float *b, int depth,
                   Wanted *w) {
     for (int j = 0; j < c.cols; j += PANEL, b += HEIGHT * PANEL) {
         if (c.rows == TILE_ROWS && j + PANEL <= c.cols) {
-            any_tile(c.at + j, c.down, beta, a, transposed, b, depth, w);
+            any_tile(c.at + j, c.down, beta, a, by_columns, b, depth, w);
             continue;
         }
         float copy[TILE_ROWS * PANEL] = {0};
         size_t bytes = MIN(PANEL, c.cols - j) * sizeof *copy;
         for (int i = 0; i < c.rows; i++) memcpy(copy + i * PANEL, c.at + i * c.down + j, bytes);
-        any_tile(copy, PANEL, beta, a, transposed, b, depth, w);
+        any_tile(copy, PANEL, beta, a, by_columns, b, depth, w);
         for (int i = 0; i < c.rows; i++) memcpy(c.at + i * c.down + j, copy + i * PANEL, bytes);
     }
 }
@@ -116,8 +118,8 @@ static void block(View c, float beta, View a, View b) {
     pack(right, HEIGHT, PANEL, b);
     for (int j = 0; j < b.cols; j += PANEL)
         pair_up(right + j * HEIGHT, depth * PANEL, depth * PANEL);
-    bool transposed = a.across != 1;
-    int rows = transposed ? ROWS : TILE_ROWS;
+    bool by_columns = a.across != 1;
+    int rows = by_columns ? ROWS : TILE_ROWS;
     for (int i = 0; i < c.rows; i += rows) {
         if (i % ROWS == 0) comm_poll();
         const float *lines[ROWS * (DEPTH + COLS) / LINE];
@@ -125,34 +127,36 @@ static void block(View c, float beta, View a, View b) {
         View out = part(c, i, 0, rows, COLS), in = part(a, i, 0, rows, DEPTH);
         want(&w, out);
         want(&w, part(a, i + out.rows, 0, rows, DEPTH));
-        if (transposed)
+        if (by_columns)
             pack(left, DEPTH, TILE_ROWS, flip(in));
         else
             for (int r = 0; r < in.rows; r++)
                 memcpy(left + r * WIDTH, in.at + r * in.down, in.cols * sizeof *left);
-        int interleaved = transposed ? TILE_ROWS : 1, step = transposed ? DEPTH : WIDTH;
+        int interleaved = by_columns ? TILE_ROWS : 1, step = by_columns ? DEPTH : WIDTH;
         for (int r = 0; r < in.rows; r += interleaved)
             pair_up(left + r * step, depth * interleaved, depth * interleaved);
         for (int r = 0; r < out.rows; r += TILE_ROWS)
-            tiles(part(out, r, 0, TILE_ROWS, COLS), beta, left + r * DEPTH, transposed, right,
+            tiles(part(out, r, 0, TILE_ROWS, COLS), beta, left + r * DEPTH, by_columns, right,
                   depth, &w);
     }
 }
 
-void device_gemm(void *c, bool c_is_float, float beta, const real *a, bool a_transposed,
-                 const real *b, bool b_transposed, int m, int n, int k) {
-    (void)c_is_float; // a real is one too
+void device_gemm(Matrix c, float beta, Matrix a, Matrix b) {
+    int m = c.rows, n = c.cols, k = a.cols;
     // Every block packs its own inputs, so there are as few as keep nine threads in ten at work.
     int down = 1, across = ceil_div(n, COLS);
-    while (down * across < 0.9 * round_up(down * across, omp_get_max_threads()))
-        ++*(m / down >= n / across ? &down : &across);
+    while (down * across < 0.9 * round_up(down * across, omp_get_max_threads())) {
+        if (m / down >= n / across)
+            down++;
+        else
+            across++;
+    }
     int rows = round_up(ceil_div(m, down), TILE_ROWS), cols = round_up(ceil_div(n, across), PANEL);
-    int terms = round_up(ceil_div(k, ceil_div(k, DEPTH)), LINE << backend.in_bf16);
+    int terms = round_up(ceil_div(k, ceil_div(k, DEPTH)), LINE * terms_per_float());
 #pragma omp parallel for collapse(2) schedule(dynamic)
     for (int i = 0; i < m; i += rows)
         for (int j = 0; j < n; j += cols)
             for (int at = 0; at < k; at += terms)
-                block(part(view(c, m, n, false), i, j, rows, cols), at ? 1 : beta,
-                      part(view(a, m, k, a_transposed), i, at, rows, terms),
-                      part(view(b, k, n, b_transposed), at, j, terms, cols));
+                block(part(view(c), i, j, rows, cols), at ? 1 : beta,
+                      part(view(a), i, at, rows, terms), part(view(b), at, j, terms, cols));
 }

@@ -58,7 +58,7 @@ typedef struct {
 // With no instruction for pairs, each column takes two turns, which give the same bits.
 ALWAYS_INLINE void multiply(Vec sum[TILE_ROWS][PANEL_VECS], Strided a, const float *b, int row,
                             int rows, int col, int cols) {
-    const int turns = 1 + (a.paired && !DOT_OF_PAIRS);
+    const int turns = a.paired && !DOT_OF_PAIRS ? 2 : 1;
     EACH(turn, col * turns, (col + cols) * turns) {
         const int k = turn / turns;
         if (turns == 2) __asm__ volatile("" ::: "memory"); // load again, since no register is free

@@ -53,7 +53,7 @@ static int count_sharers(int gpu) {
     char *all = (char *)ranks_gather(bus, sizeof bus, THIS_HOST);
     int sharers = 0;
     for (int rank = 0; rank < world.host_size; rank++)
-        sharers += !strcmp(all + rank * sizeof bus, bus);
+        if (!strcmp(all + rank * sizeof bus, bus)) sharers++;
     free(all);
     return sharers;
 }

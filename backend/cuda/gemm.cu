@@ -20,13 +20,13 @@ void gemm_open() {
     CUBLAS(cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
 }
 
+static cublasOperation_t operation(Matrix x) { return x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; }
+
 // cuBLAS is column-major, so it sees each matrix transposed and is asked for c^T = b^T a^T.
-void device_gemm(void *c, bool c_is_float, float beta, const real *a, bool a_transposed,
-                 const real *b, bool b_transposed, int m, int n, int k) {
+void device_gemm(Matrix c, float beta, Matrix a, Matrix b) {
     const float one = 1;
-    CUBLAS(cublasGemmEx(handle, b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
-                        a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N, n, m, k, &one, b, CUDA_R_16BF,
-                        b_transposed ? k : n, a, CUDA_R_16BF, a_transposed ? m : k, &beta, c,
-                        c_is_float ? CUDA_R_32F : CUDA_R_16BF, n, CUBLAS_COMPUTE_32F,
+    CUBLAS(cublasGemmEx(handle, operation(b), operation(a), c.cols, c.rows, a.cols, &one, b.at,
+                        CUDA_R_16BF, b.stride, a.at, CUDA_R_16BF, a.stride, &beta, c.at,
+                        c.is_float ? CUDA_R_32F : CUDA_R_16BF, c.stride, CUBLAS_COMPUTE_32F,
                         CUBLAS_GEMM_DEFAULT));
 }

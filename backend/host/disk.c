@@ -216,16 +216,19 @@ const char *rename_synced(const char *from, const char *to, const char *folder) 
 
 const char *make_folders(const char *path) {
     Text prefix = path_in(path, "");
-    for (char *end = prefix.text; (end = strchr(end + 1, '/')); *end = '/') {
+    for (char *end = strchr(prefix.text + 1, '/'); end; end = strchr(end + 1, '/')) {
         *end = '\0';
         if (!path_exists(prefix.text) && mkdir(prefix.text, 0777) && errno != EEXIST)
             return strerror(errno);
+        *end = '/';
     }
     return NULL;
 }
 
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
-    (void)status, (void)kind, (void)place;
+    (void)status;
+    (void)kind;
+    (void)place;
     return remove(path);
 }
 

@@ -16,6 +16,15 @@ void *host_resize(void *array, size_t count, size_t size) {
     return array;
 }
 
+// The room doubles whenever the count reaches a power of two.
+void *host_append(void *array_pointer, int *count, size_t size) {
+    char *array;
+    memcpy(&array, array_pointer, sizeof array);
+    if ((*count & (*count - 1)) == 0) array = host_resize(array, 2 * (size_t)*count, size);
+    memcpy(array_pointer, &array, sizeof array);
+    return array + (*count)++ * size;
+}
+
 Text text_of(const char *format, ...) {
     Text t;
     va_list args;
@@ -33,10 +42,14 @@ Text quoted(const char *word) {
     }
     if (plain) return text_of("%s", word);
     Text t = text_of("%s'", lines ? "$" : "");
-    for (const char *c = word; *c; c++)
-        t = lines && ((uint8_t)*c < ' ' || strchr("'\\", *c)) ? text_of("%s\\%03o", t.text, *c)
-            : *c == '\''                                      ? text_of("%s'\\''", t.text)
-                                                              : text_of("%s%c", t.text, *c);
+    for (const char *c = word; *c; c++) {
+        if (lines && ((uint8_t)*c < ' ' || strchr("'\\", *c)))
+            t = text_of("%s\\%03o", t.text, *c);
+        else if (*c == '\'')
+            t = text_of("%s'\\''", t.text);
+        else
+            t = text_of("%s%c", t.text, *c);
+    }
     return text_of("%s'", t.text);
 }
 

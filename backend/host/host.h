@@ -7,11 +7,9 @@
 
 void *host_alloc(size_t count, size_t size);               // zeroed memory, or a crash
 void *host_resize(void *array, size_t count, size_t size); // likewise, but not zeroed
-// A new last element, of an array that began empty. Its room doubles at each power of two.
-#define APPEND(array, count)                                                                       \
-    (*((array) =                                                                                   \
-           (count) & ((count)-1) ? (array) : host_resize(array, 2 * (count), sizeof *(array)),     \
-       &(array)[(count)++]))
+// Adds an element to an array that began empty, as in APPEND(list, count) = x.
+#define APPEND(array, count) (*(__typeof__(array))host_append(&(array), &(count), sizeof *(array)))
+void *host_append(void *array_pointer, int *count, size_t size);
 
 // Passed by value, so text_of(...).text lasts for the statement that it stands in.
 typedef struct {

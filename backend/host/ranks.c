@@ -94,7 +94,10 @@ static void *watch(void *unused) {
     for (int tick = 0; !ending; tick++) {
         usleep(10000);
         if (tick % 5 || posted_by(MPI_ANY_SOURCE, CLAIM)) continue;
-        if (!called && (called = terminated || posted_by(MPI_ANY_SOURCE, ALIVE))) call_the_roll();
+        if (!called && (terminated || posted_by(MPI_ANY_SOURCE, ALIVE))) {
+            called = true;
+            call_the_roll();
+        }
         keep_timeout();
     }
     return unused;
@@ -142,7 +145,8 @@ void ranks_refuse_other_launchers(void) {
 
 static void give_up_ending(int number) {
     static const char message[] = "error: another rank did not end within --timeout\n";
-    (void)number, (void)!write(STDERR_FILENO, message, sizeof message - 1);
+    (void)number;
+    (void)!write(STDERR_FILENO, message, sizeof message - 1);
     _exit(1);
 }
 

@@ -11,8 +11,11 @@ enum { RANKS = 4, TOKENS = 32, ROWS = TOKENS / RANKS, HEADS = 4 };
 static void print_gathered(const char *name, const int *mine, int count) {
     int *all = ranks_gather(mine, count * sizeof *mine, ALL_HOSTS);
     for (int i = 0; world.rank == 0 && i < RANKS * count; i++) {
-        if (i == 0) printf("\"%s\": [[", name);
-        printf("%s%d", i == 0 ? "" : i % count ? ", " : "], [", all[i]);
+        if (i == 0)
+            printf("\"%s\": [[", name);
+        else
+            printf(i % count ? ", " : "], [");
+        printf("%d", all[i]);
     }
     say("]],");
     free(all);

@@ -34,21 +34,21 @@ static float inverse_rms(const float *x, int dim, float eps) {
     return 1 / sqrtf(vec_sum(squares) / dim + eps);
 }
 
-void norm_forward(real *y, real *x, const real *skip, const float *weight, int rows, int dim,
-                  float eps) {
+void norm_forward(real *y, real *x, const real *skip, const float *weight, Norm n) {
 #pragma omp parallel for
-    for (int row = 0; row < rows; row++) {
-        size_t at = (size_t)row * dim;
-        if (skip)
-            for (int i = 0; i < dim; i++) x[at + i] += skip[at + i];
-        float r = inverse_rms(x + at, dim, eps);
-        for (int i = 0; i < dim; i++) y[at + i] = x[at + i] * r * weight[i];
-    }
+    for (int row = 0; row < n.rows; row++)
+        for (int vector = 0; vector < n.vectors; vector++) {
+            size_t at = (size_t)row * n.stride + vector * n.dim;
+            if (skip)
+                for (int i = 0; i < n.dim; i++) x[at + i] += skip[at + i];
+            float r = inverse_rms(x + at, n.dim, n.eps);
+            for (int i = 0; i < n.dim; i++) y[at + i] = x[at + i] * r * weight[i];
+        }
 }
 
 // With r = 1/rms(x) and g = dy weight:  dx = r (g - x r^2 mean(g x)),  dweight = sum of dy x r.
-static void norm_backward_row(float *restrict dx, float *restrict dweight, const float *dy,
-                              const float *x, const float *weight, int dim, float eps) {
+static void norm_backward_vector(float *restrict dx, float *restrict dweight, const float *dy,
+                                 const float *x, const float *weight, int dim, float eps) {
     Vec dot = {0};
     for (int i = 0; i < dim; i += LANES)
         dot += load(dy + i, dim - i, 0) * load(weight + i, dim - i, 0) * load(x + i, dim - i, 0);
@@ -67,18 +67,20 @@ static void add_partials(float *total, const float *partials, int rows, int widt
         for (int i = 0; i < width; i++) total[i] += partials[(size_t)p * width + i];
 }
 
-void norm_backward(real *dx, float *dweight, float *partials, const real *dy, const real *x,
-                   const float *weight, int rows, int dim, float eps) {
-    int run = run_of(rows);
+void norm_backward(real *dx, bool add, float *dweight, float *partials, const real *dy,
+                   const real *x, const float *weight, Norm n) {
+    int run = run_of(n.rows);
 #pragma omp parallel for
-    for (int first = 0; first < rows; first += run) {
-        float *partial = memset(partials + (size_t)first / run * dim, 0, dim * sizeof *partial);
-        for (int row = first; row < MIN(rows, first + run); row++) {
-            size_t at = (size_t)row * dim;
-            norm_backward_row(dx + at, partial, dy + at, x + at, weight, dim, eps);
-        }
+    for (int first = 0; first < n.rows; first += run) {
+        float *partial = memset(partials + (size_t)first / run * n.dim, 0, n.dim * sizeof *partial);
+        for (int row = first; row < MIN(n.rows, first + run); row++)
+            for (int vector = 0; vector < n.vectors; vector++) {
+                size_t at = (size_t)row * n.stride + vector * n.dim;
+                if (!add) memset(dx + at, 0, n.dim * sizeof *dx);
+                norm_backward_vector(dx + at, partial, dy + at, x + at, weight, n.dim, n.eps);
+            }
     }
-    add_partials(dweight, partials, rows, dim);
+    add_partials(dweight, partials, n.rows, n.dim);
 }
 
 void bias_forward(real *y, const float *bias, int rows, int width) {
@@ -98,36 +100,6 @@ void bias_backward(float *dbias, float *partials, const real *dy, int rows, int 
     add_partials(dbias, partials, rows, width);
 }
 
-void head_norm_forward(real *y, const real *x, const float *weights, int rows, Heads h, float eps) {
-    int d = h.head_dim, all_heads = h.heads + 2 * h.kv_heads;
-#pragma omp parallel for
-    for (size_t v = 0; v < (size_t)rows * all_heads; v++) {
-        int head = v % all_heads;
-        const float *weight = weights + (head >= h.heads) * d;
-        bool is_value = head >= h.heads + h.kv_heads;
-        float r = inverse_rms(x + v * d, d, eps);
-        for (int i = 0; i < d; i++)
-            y[v * d + i] = is_value ? x[v * d + i] : x[v * d + i] * r * weight[i];
-    }
-}
-
-void head_norm_backward(real *dy, float *dweights, float *partials, const real *x,
-                        const float *weights, int rows, Heads h, float eps) {
-    int run = run_of(rows), d = h.head_dim, all_heads = h.heads + 2 * h.kv_heads;
-#pragma omp parallel for
-    for (int first = 0; first < rows; first += run) {
-        float dx[d], *partial = memset(partials + (size_t)first / run * 2 * d, 0, 2 * sizeof dx);
-        for (int row = first; row < MIN(rows, first + run); row++)
-            for (int head = 0; head < h.heads + h.kv_heads; head++) {
-                size_t at = ((size_t)row * all_heads + head) * d, part = (head >= h.heads) * d;
-                norm_backward_row(memset(dx, 0, sizeof dx), partial + part, dy + at, x + at,
-                                  weights + part, d, eps);
-                memcpy(dy + at, dx, sizeof dx);
-            }
-    }
-    add_partials(dweights, partials, rows, 2 * d);
-}
-
 // Turns each pair (i, i + half) of a head by its angle, or back if sign is -1.
 static void rotate(float *restrict to, const float *from, const float *rotation, int half,
                    float sign) {
@@ -138,16 +110,18 @@ static void rotate(float *restrict to, const float *from, const float *rotation,
     }
 }
 
-void rope(real *q, real *kv, real *qkv, const float *rotation, int rows, Heads h, bool forward) {
+void rope(real *q, real *kv, real *qk, real *v, const float *rotation, int rows, Heads h,
+          bool forward) {
     size_t d = h.head_dim, all_heads = h.heads + 2 * h.kv_heads;
 #pragma omp parallel for
     for (size_t row = 0; row < (size_t)rows; row++)
         for (int head = 0; head < (int)all_heads; head++) {
-            int key = head - h.heads, is_value = key >= h.kv_heads;
-            float *joined = qkv + (row * all_heads + head) * d;
-            float *apart = key < 0
-                               ? q + (row * h.heads + head) * d
-                               : kv + ((row * h.kv_heads + key % h.kv_heads) * 2 + is_value) * d;
+            int key = head - h.heads;
+            bool is_value = key >= h.kv_heads;
+            float *joined = (is_value ? v : qk) + (row * all_heads + head) * d;
+            float *apart = key < 0 ? q + (row * h.heads + head) * d
+                                   : kv + (row * h.kv_heads + key % h.kv_heads) * 2 * d;
+            if (is_value) apart += d;
             float *from = forward ? joined : apart, *to = forward ? apart : joined;
             if (is_value)
                 memcpy(to, from, d * sizeof *to);
@@ -192,7 +166,10 @@ static float cross_entropy_row(float *x, int target, int vocab, float scale) {
         Vec e = vec_exp2((load(x + i, vocab - i, -INFINITY) - top) * LOG2_E);
         store(x + i, e, vocab - i);
         sums += e;
-        if (i % 1024 == 0) total += vec_sum(sums), sums = splat(0);
+        if (i % 1024 == 0) {
+            total += vec_sum(sums);
+            sums = splat(0);
+        }
     }
     float sum = total + vec_sum(sums), factor = scale / sum;
     for (int i = 0; i < vocab; i++) x[i] *= factor;

@@ -35,30 +35,57 @@ void embed_backward(float *dtable, const real *dx, const int *tokens, int rows, 
            dim);
 }
 
-// ---- The residual stream, and RMSNorm with a warp for each row ----
+// ---- The residual stream, and RMSNorm ----
 
 void add_residual(real *x, const real *skip, size_t count) {
     for_each(count, 8,
              [=] __device__(size_t at) { store(x + at, load(x + at) + load(skip + at)); });
 }
 
-void norm_forward(real *y, real *x, const real *skip, const float *weight, int rows, int dim,
-                  float eps) {
-    for_each((size_t)rows * WARP, 1, [=] __device__(size_t thread) {
-        size_t at = thread / WARP * dim;
+// A warp shares a vector. A short one, such as a head, takes only some of a warp's lanes.
+static int lanes_for(Norm n) {
+    int lanes = WARP;
+    while (8 * lanes >= 2 * n.dim && lanes > 1) lanes /= 2;
+    return lanes;
+}
+
+// One thread's part of one vector: eight elements from `first` on, and so on every `step`.
+struct VectorPart {
+    size_t vector, at; // at is the vector's first element
+    int first, step, end;
+
+    __device__ VectorPart(size_t thread, int lanes, Norm n) {
+        vector = thread / lanes;
+        at = vector / n.vectors * n.stride + vector % n.vectors * n.dim;
+        first = 8 * (thread % lanes);
+        step = 8 * lanes;
+        end = vector < (size_t)n.rows * n.vectors ? n.dim : 0; // spare lanes only join the shuffles
+    }
+};
+
+static size_t threads_for(Norm n) {
+    return round_up((size_t)n.rows * n.vectors * lanes_for(n), WARP);
+}
+
+void norm_forward(real *y, real *x, const real *skip, const float *weight, Norm n) {
+    int lanes = lanes_for(n);
+    for_each(threads_for(n), 1, [=] __device__(size_t thread) {
+        VectorPart p(thread, lanes, n);
         float squares = 0;
-        for (int i = 8 * lane_index(); i < dim; i += 8 * WARP) {
-            uint4 bits = *(uint4 *)(x + at + i);
-            // The norm sees the sum as it is stored, and so does a later pass that recomputes it.
-            if (skip) *(uint4 *)(x + at + i) = bits = pack(unpack(bits) + load(skip + at + i));
+        for (int i = p.first; i < p.end; i += p.step) {
+            uint4 bits = *(uint4 *)(x + p.at + i);
+            if (skip) { // The norm sees the sum as it is stored, as will a pass that recomputes it.
+                bits = pack(unpack(bits) + load(skip + p.at + i));
+                *(uint4 *)(x + p.at + i) = bits;
+            }
             Eight v = unpack(bits);
             for (int j = 0; j < 8; j++) squares = fmaf(v[j], v[j], squares);
         }
-        float r = rsqrtf(warp_reduce<SUM>(squares) / dim + eps);
-        for (int i = 8 * lane_index(); i < dim; i += 8 * WARP) {
-            Eight v = load(x + at + i), w = load(weight + i);
+        float r = rsqrtf(warp_reduce<SUM>(squares, lanes) / n.dim + n.eps);
+        for (int i = p.first; i < p.end; i += p.step) {
+            Eight v = load(x + p.at + i), w = load(weight + i);
             for (int j = 0; j < 8; j++) v[j] = v[j] * r * w[j];
-            store(y + at + i, v);
+            store(y + p.at + i, v);
         }
     });
 }
@@ -77,46 +104,55 @@ static void add_partials(float *total, const float *partials, int count, size_t 
     });
 }
 
-// total += the sum of dy, or if there is an x, of dy x r[row]
-static void add_rows(float *total, float *partials, const bf16 *dy, const bf16 *x, const float *r,
-                     int rows, int width) {
-    int runs = runs_of(rows);
-    for_each((size_t)runs * width, 8, [=] __device__(size_t offset) {
+// total[dim] += the sum over all vectors of dy, or if there is an x, of dy x r[vector]
+static void add_vectors(float *total, float *partials, const bf16 *dy, const bf16 *x,
+                        const float *r, Norm n) {
+    size_t runs = runs_of(n.rows), width = n.vectors * n.dim;
+    for_each(runs * width, 8, [=] __device__(size_t offset) {
         Eight sum = {};
-        for (size_t row = offset / width, at = offset; row < (size_t)rows;
-             row += runs, at += (size_t)runs * width) {
+        int column = offset % width, vector = column / n.dim;
+        for (size_t row = offset / width; row < (size_t)n.rows; row += runs) {
+            size_t at = row * n.stride + column;
             Eight g = load(dy + at), v = x ? load(x + at) : Eight{};
-            for (int j = 0; j < 8; j++) sum[j] += x ? g[j] * v[j] * r[row] : g[j];
+            for (int j = 0; j < 8; j++)
+                sum[j] += x ? g[j] * v[j] * r[row * n.vectors + vector] : g[j];
         }
         store(partials + offset, sum);
     });
-    add_partials(total, partials, runs, width);
+    if (n.vectors == 1) return add_partials(total, partials, runs, width);
+    add_partials(partials, partials + width, runs - 1, width); // first over the runs, which is wide
+    add_partials(total, partials, n.vectors, n.dim);
 }
 
-// With r = 1/rms(x) and g = dy weight:  dx += r (g - x r^2 mean(g x)),  dweight += sum of dy x r.
-void norm_backward(real *dx, float *dweight, float *partials, const real *dy, const real *x,
-                   const float *weight, int rows, int dim, float eps) {
-    float *each_r = partials + (size_t)NORM_PARTIALS * dim;
-    for_each((size_t)rows * WARP, 1, [=] __device__(size_t thread) {
-        size_t at = thread / WARP * dim;
+// With r = 1/rms(x) and g = dy weight:  dx = r (g - x r^2 mean(g x)),  dweight += sum of dy x r.
+void norm_backward(real *dx, bool add, float *dweight, float *partials, const real *dy,
+                   const real *x, const float *weight, Norm n) {
+    float *each_r = partials + (size_t)NORM_PARTIALS * n.vectors * n.dim;
+    int lanes = lanes_for(n);
+    for_each(threads_for(n), 1, [=] __device__(size_t thread) {
+        VectorPart p(thread, lanes, n);
         float squares = 0, dot = 0;
-        for (int i = 8 * lane_index(); i < dim; i += 8 * WARP) {
-            Eight v = load(x + at + i), g = load(dy + at + i), w = load(weight + i);
-            for (int j = 0; j < 8; j++) squares += v[j] * v[j], dot += g[j] * w[j] * v[j];
+        for (int i = p.first; i < p.end; i += p.step) {
+            Eight v = load(x + p.at + i), g = load(dy + p.at + i), w = load(weight + i);
+            for (int j = 0; j < 8; j++) {
+                squares += v[j] * v[j];
+                dot += g[j] * w[j] * v[j];
+            }
         }
-        float r = rsqrtf(warp_reduce<SUM>(squares) / dim + eps);
-        float along_x = r * r * warp_reduce<SUM>(dot) / dim;
-        for (int i = 8 * lane_index(); i < dim; i += 8 * WARP) {
-            Eight v = load(x + at + i), g = load(dy + at + i), w = load(weight + i);
+        float r = rsqrtf(warp_reduce<SUM>(squares, lanes) / n.dim + n.eps);
+        float along_x = r * r * warp_reduce<SUM>(dot, lanes) / n.dim;
+        for (int i = p.first; i < p.end; i += p.step) {
+            Eight v = load(x + p.at + i), g = load(dy + p.at + i), w = load(weight + i);
+            Eight before = add ? load(dx + p.at + i) : Eight{};
             for (int j = 0; j < 8; j++) g[j] = r * (g[j] * w[j] - v[j] * along_x);
-            store(dx + at + i, load(dx + at + i) + g);
+            store(dx + p.at + i, before + g);
         }
-        if (lane_index() == 0) each_r[thread / WARP] = r;
+        if (p.first == 0 && p.end > 0) each_r[p.vector] = r;
     });
-    add_rows(dweight, partials, dy, x, each_r, rows, dim);
+    add_vectors(dweight, partials, dy, x, each_r, n);
 }
 
-// ---- Biases, and the norm of each head ----
+// ---- Biases ----
 
 void bias_forward(real *y, const float *bias, int rows, int width) {
     for_each((size_t)rows * width, 8,
@@ -124,69 +160,22 @@ void bias_forward(real *y, const float *bias, int rows, int width) {
 }
 
 void bias_backward(float *dbias, float *partials, const real *dy, int rows, int width) {
-    add_rows(dbias, partials, dy, nullptr, nullptr, rows, width);
-}
-
-// head_dim / 8 neighbouring lanes share a head. Lanes with nothing to do still join the shuffles.
-static __device__ float head_mean(Eight a, Eight b, Heads h) {
-    return warp_reduce<SUM>(dot(a, b), h.head_dim / 8) / h.head_dim;
-}
-
-// The weights of the eight from `at` on, or NULL in a value.
-static __device__ const float *head_weights(const float *weights, size_t at, Heads h) {
-    int head = at / h.head_dim % (h.heads + 2 * h.kv_heads);
-    return head >= h.heads + h.kv_heads
-               ? nullptr
-               : weights + (head >= h.heads) * h.head_dim + at % h.head_dim;
-}
-
-void head_norm_forward(real *y, const real *x, const float *weights, int rows, Heads h, float eps) {
-    size_t count = (size_t)rows * (h.heads + 2 * h.kv_heads) * h.head_dim;
-    for_each(round_up(count, 8 * WARP), 8, [=] __device__(size_t at) {
-        Eight v = at < count ? load(x + at) : Eight{};
-        float r = rsqrtf(head_mean(v, v, h) + eps);
-        if (const float *mine = head_weights(weights, at, h)) {
-            Eight w = load(mine);
-            for (int j = 0; j < 8; j++) v[j] = v[j] * r * w[j];
-        }
-        if (at < count) store(y + at, v);
-    });
-}
-
-void head_norm_backward(real *dy, float *dweights, float *partials, const real *x,
-                        const float *weights, int rows, Heads h, float eps) {
-    size_t runs = runs_of(rows), d = h.head_dim, width = (h.heads + 2 * h.kv_heads) * d;
-    for_each(round_up(runs * width, 8 * WARP), 8, [=] __device__(size_t offset) {
-        const float *mine = offset < runs * width ? head_weights(weights, offset, h) : nullptr;
-        Eight w = mine ? load(mine) : Eight{}, sum = {};
-        for (size_t first = 0; first < rows * width; first += runs * width) {
-            bool live = mine && first + offset < rows * width;
-            Eight v = {}, g = {};
-            if (live) v = load(x + first + offset), g = load(dy + first + offset);
-            float r = rsqrtf(head_mean(v, v, h) + eps);
-            for (int j = 0; j < 8; j++) sum[j] += g[j] * v[j] * r, g[j] *= w[j];
-            float along_x = r * r * head_mean(g, v, h);
-            for (int j = 0; j < 8; j++) g[j] = r * (g[j] - v[j] * along_x);
-            if (live) store(dy + first + offset, g);
-        }
-        if (offset < runs * width) store(partials + offset, sum);
-    });
-    add_partials(partials, partials + width, runs - 1, width); // over the runs
-    add_partials(dweights, partials, h.heads, d);              // and the heads
-    add_partials(dweights + d, partials + h.heads * d, h.kv_heads, d);
+    add_vectors(dbias, partials, dy, nullptr, nullptr, {rows, 1, width, width, 0});
 }
 
 // ---- RoPE: a thread for eight pairs of one head ----
 
-void rope(real *q, real *kv, real *qkv, const float *rotation, int rows, Heads h, bool forward) {
+void rope(real *q, real *kv, real *qk, real *v, const float *rotation, int rows, Heads h,
+          bool forward) {
     int d = h.head_dim, half = d / 2, all_heads = h.heads + 2 * h.kv_heads;
     for_each((size_t)rows * all_heads * half, 8, [=] __device__(size_t pair) {
         size_t vector = pair / half, row = vector / all_heads;
         int i = pair % half, head = vector % all_heads, key = head - h.heads;
         bool is_value = key >= h.kv_heads;
-        bf16 *joined = qkv + vector * d + i;
+        bf16 *joined = (is_value ? v : qk) + vector * d + i;
         bf16 *apart = key < 0 ? q + (row * h.heads + head) * d + i
-                              : kv + ((row * h.kv_heads + key % h.kv_heads) * 2 + is_value) * d + i;
+                              : kv + (row * h.kv_heads + key % h.kv_heads) * 2 * d + i;
+        if (is_value) apart += d;
         bf16 *from = forward ? joined : apart, *to = forward ? apart : joined;
         Eight a = load(from), b = load(from + half);
         if (!is_value) {
@@ -259,8 +248,10 @@ static __global__ void cross_entropy_kernel(float *losses, bf16 *logits, const i
     float share = 1 / sum;
     for (int i = 8 * threadIdx.x; i < padded_vocab; i += 8 * BLOCK) {
         Eight v = load(x + i);
-        for (int j = 0; j < 8; j++)
-            v[j] = i + j < live ? scale * (exp_of(v[j] - top) * share - (i + j == target)) : 0;
+        for (int j = 0; j < 8; j++) {
+            float one_hot = i + j == target ? 1 : 0;
+            v[j] = i + j < live ? scale * (exp_of(v[j] - top) * share - one_hot) : 0;
+        }
         store(x + i, v);
     }
 }

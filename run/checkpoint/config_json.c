@@ -144,9 +144,11 @@ static const char *parse_window(Config *c, const json_t *object) {
         return NULL;
     const json_t *types = field(object, "layer_types"), *full = field(object, "max_window_layers");
     int sliding = 0;
-    for (int l = 0; l < c->layers; l++)
-        sliding += types ? !strcmp(text(json_array_get(types, l)), "sliding_attention")
-                         : !qwen || l >= (full ? json_integer_value(full) : 28);
+    json_int_t first_sliding = full ? json_integer_value(full) : 28;
+    for (int l = 0; l < c->layers; l++) {
+        bool listed = !strcmp(text(json_array_get(types, l)), "sliding_attention");
+        if (types ? listed : !qwen || l >= first_sliding) sliding++;
+    }
     if (sliding % c->layers)
         return problem("by %s, sliding_window holds in %d of %d layers, but only all or none work",
                        types ? "layer_types" : "max_window_layers", sliding, c->layers);
@@ -166,12 +168,16 @@ const char *config_from_json(Config *c, json_t *object) {
                            show(type).text);
     const char *error = check_features(object, c->family);
     for (int i = 0; i < SIZE_COUNT; i++) {
-        int *size = &c->sizes[i], fallback = 0;
+        int *size = &c->sizes[i], usual = 0, worked_out = 0;
+        if (size == &c->kv_heads) {
+            usual = DEFAULTS[c->family].kv_heads;
+            worked_out = c->heads;
+        } else if (size == &c->head_dim) {
+            usual = DEFAULTS[c->family].head_dim;
+            worked_out = c->dim / c->heads;
+        }
         bool absent = !json_object_get(object, SIZES[i].key); // null means to work it out
-        if (size == &c->kv_heads) fallback = absent * DEFAULTS[c->family].kv_heads ?: c->heads;
-        if (size == &c->head_dim)
-            fallback = absent * DEFAULTS[c->family].head_dim ?: c->dim / c->heads;
-        *size = WHOLE(object, SIZES[i].key, fallback, SIZES[i].most);
+        *size = WHOLE(object, SIZES[i].key, absent && usual ? usual : worked_out, SIZES[i].most);
     }
     c->norm_eps = POSITIVE(object, "rms_norm_eps", 1e-6);
     if (error) return error;
@@ -201,10 +207,9 @@ json_t *config_to_json(const Config *c, const json_t *source, int seq_len) {
     json_t *object =
         source ? json_deep_copy(source) : json_pack("{sn sn}", "bos_token_id", "eos_token_id");
     const Rope *r = &c->rope;
+    int context = source ? context_of(source, c->family) : 0;
     // Some releases of version 4 take YaRN's factor to be the ratio of the two lengths.
-    int context = r->scaling == ROPE_YARN ? MIN(r->factor * r->original_context + 0.5, INT_MAX)
-                  : source                ? context_of(source, c->family)
-                                          : 0;
+    if (r->scaling == ROPE_YARN) context = MIN(r->factor * r->original_context + 0.5, INT_MAX);
     for (int i = 0; i < SIZE_COUNT; i++)
         json_object_set_new(object, SIZES[i].key, json_integer(c->sizes[i]));
     json_t *scaling = rope_scaling_json(r), *unknown = rope_unknown_keys(source);

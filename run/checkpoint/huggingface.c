@@ -43,7 +43,8 @@ Pretrained pretrained_open(const char *folder) {
         object_read(&state, path_in(folder, "state.json").text);
         s.trained_on_ids =
             json_is_true(json_object_get(json_object_get(state, "settings"), "token_ids"));
-        json_decref(state), json_decref(unknown);
+        json_decref(state);
+        json_decref(unknown);
     }
     ranks_broadcast(&s.config, sizeof s.config);
     s.has_tokenizer = ranks_any(s.has_tokenizer);
@@ -75,9 +76,11 @@ static void open_parts(Safetensors *s, const char *folder, const char *index_nam
 static bool is_tied_copy(const Safetensors *s, const StoredTensor *t) {
     const StoredTensor *embedding = safetensors_find(s, "model.embed_tokens.weight");
     bool same = !strcmp(t->name, "lm_head.weight") && t->bytes.size == embedding->bytes.size;
-    for (size_t at = 0; same && at < t->bytes.size; at += 1 << 22, safetensors_forget(s))
+    for (size_t at = 0; same && at < t->bytes.size; at += 1 << 22) {
         same = !memcmp(t->bytes.data + at, embedding->bytes.data + at,
                        MIN(t->bytes.size - at, 1 << 22));
+        safetensors_forget(s);
+    }
     return same;
 }
 
@@ -90,10 +93,10 @@ static void refuse_strays(const Safetensors *s, const Params *params, const char
         const StoredTensor *t = &s->tensors[i];
         // Old files store RoPE's frequencies, which transformers derives from the config too.
         if (used[i] || strstr(t->name, "rotary_emb.inv_freq") || is_tied_copy(s, t)) continue;
-        const char *why = safetensors_find(s, t->name) != t ? "is there twice"
-                          : strcmp(t->name, "lm_head.weight") != 0
-                              ? "has no place in the model that config.json describes"
-                              : "differs from the embedding; set tie_word_embeddings to false";
+        const char *why = "has no place in the model that config.json describes";
+        if (!strcmp(t->name, "lm_head.weight"))
+            why = "differs from the embedding; set tie_word_embeddings to false";
+        if (safetensors_find(s, t->name) != t) why = "is there twice";
         refuse("--init %s: the tensor %s %s", folder, t->name, why);
     }
     free(used);

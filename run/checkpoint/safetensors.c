@@ -45,7 +45,8 @@ static const char *parse_entry(StoredTensor *t, const json_t *entry, Bytes data)
 
 static int by_place(const void *a, const void *b) {
     const StoredTensor *x = a, *y = b;
-    return (x->bytes.data > y->bytes.data) - (x->bytes.data < y->bytes.data);
+    if (x->bytes.data == y->bytes.data) return 0;
+    return x->bytes.data < y->bytes.data ? -1 : 1;
 }
 
 // tensors: [json_object_size(header)]. They must cover the data exactly.
@@ -61,9 +62,11 @@ static const char *parse_entries(StoredTensor *tensors, json_t *header, Bytes da
     }
     qsort(tensors, count, sizeof *tensors, by_place);
     size_t at = 0;
-    for (int i = 0; i < count; at += tensors[i++].bytes.size)
+    for (int i = 0; i < count; i++) {
         if (tensors[i].bytes.data != data.data + at)
             return problem("tensor %s overlaps another, or follows a hole", tensors[i].name);
+        at += tensors[i].bytes.size;
+    }
     return at == data.size ? NULL : problem("%zu bytes follow its last tensor", data.size - at);
 }
 
@@ -118,9 +121,9 @@ StoredTensor *safetensors_find(const Safetensors *s, const char *name) {
 // 1 bit of sign, 5 of exponent and 10 of fraction.
 static float from_f16(uint16_t bits) {
     int exponent = bits >> 10 & 31, fraction = bits & 1023;
-    float size = exponent == 31  ? (fraction ? NAN : INFINITY)
-                 : exponent == 0 ? fraction * 0x1p-24f
-                                 : (1024 + fraction) * 0x1p-25f * (1 << exponent);
+    float size = (1024 + fraction) * 0x1p-25f * (1u << exponent);
+    if (exponent == 0) size = fraction * 0x1p-24f;
+    if (exponent == 31) size = fraction ? NAN : INFINITY;
     return bits >> 15 ? -size : size;
 }
 

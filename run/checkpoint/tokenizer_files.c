@@ -69,10 +69,11 @@ void raise_limits(json_t *config, int seq_len) {
 // This edits the text, since Jansson reads neither the 31 digits that stand for no limit, nor a NUL
 // in a token's name. In tokenizer.json, "max_length" may also be a token.
 static void raise_limits_in_text(Bytes *file, const char *name, int seq_len) {
-    const char *key = matches("*_config.json", name) ? "\"(" LIMITS ")\""
-                      : matches("tokenizer*.json", name)
-                          ? "\"truncation\"\\s*:\\s*\\{[^{}]*\"(max_length)\""
-                          : NULL;
+    const char *key = NULL;
+    if (matches("*_config.json", name))
+        key = "\"(" LIMITS ")\"";
+    else if (matches("tokenizer*.json", name))
+        key = "\"truncation\"\\s*:\\s*\\{[^{}]*\"(max_length)\"";
     if (!key) return;
     regex_t limit;
     regmatch_t found[3];
@@ -159,5 +160,5 @@ const char *vocabulary_fingerprint(uint64_t *sum, const char *folder, int doc_to
     json_decref(root);
     json_decref(added);
     free(text.data);
-    return error ?: vocab ? NULL : "it has no vocabulary";
+    return error || vocab ? error : "it has no vocabulary";
 }

@@ -67,13 +67,13 @@ enum { SIDE = 256, CELLS = SIDE * SIDE };
 // Squares a random matrix, with the operand and the result `offset` elements into their buffers.
 static void square_at(float *result, int offset) {
     Memory memory = {.allocate = true};
-    real *matrix = memory_take(&memory, (CELLS + SIDE) * sizeof *matrix);
+    real *reals = memory_take(&memory, (CELLS + SIDE) * sizeof *reals);
     float *floats = memory_take(&memory, (CELLS + SIDE) * sizeof *floats);
     for (int i = 0; i < CELLS; i++) result[i] = (int32_t)random_bits(0, i) * 0x1p-31f;
     device_upload(floats, result, CELLS * sizeof *floats);
-    device_narrow(matrix + offset, floats, CELLS);
-    device_gemm(floats + offset, true, 0, matrix + offset, false, matrix + offset, true, SIDE, SIDE,
-                SIDE);
+    device_narrow(reals + offset, floats, CELLS);
+    Matrix x = matrix(reals + offset, SIDE, SIDE);
+    device_gemm(float_matrix(floats + offset, SIDE, SIDE), 0, x, transposed(x));
     device_download(result, floats + offset, CELLS * sizeof *floats);
     memory_release(&memory);
 }

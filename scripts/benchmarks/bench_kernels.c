@@ -79,7 +79,7 @@ static void time_ceiling(bool is_gpu) {
     real *a = random_reals(size), *b = random_reals(size), *c = random_reals(size);
     while (asked()) {
         Stamp start = device_stamp(LANE_COMPUTE);
-        device_gemm(c, false, 0, a, false, b, true, n, n, n);
+        device_gemm(matrix(c, n, n), 0, matrix(a, n, n), transposed(matrix(b, n, n)));
         double gemm = 2.0 * size * n / device_seconds_between(start, device_stamp(LANE_COMPUTE));
         double now = seconds_now(), flop = multiply_add();
         say("{\"gemm\": %g, \"fma\": %g}", gemm, flop / (seconds_now() - now));
@@ -91,7 +91,7 @@ int main(int argc, char **argv) {
     int n[5] = {0}, given = 0;
     for (int i = 0; i < MIN(argc - 2, COUNT(n)); i++) {
         n[i] = (int)strtol(argv[i + 2], NULL, 10);
-        given += n[i] > 0;
+        if (n[i] > 0) given++;
     }
     bool ceiling = argc == 2 && !strcmp(argv[1], "ceiling");
     if (!ceiling && given < COUNT(n))

@@ -8,13 +8,14 @@
 
 // The three products of a linear layer, y[rows][out] = x[rows][in] w[out][in]^T.
 static void matmul_forward(real *y, const real *x, const real *w, int rows, int in, int out) {
-    device_gemm(y, false, 0, x, false, w, true, rows, out, in);
+    device_gemm(matrix(y, rows, out), 0, matrix(x, rows, in), transposed(matrix(w, out, in)));
 }
 
 static void matmul_backward(real *dx, float *dw, const real *dy, const real *x, const real *w,
                             int rows, int in, int out) {
-    device_gemm(dx, false, 0, dy, false, w, false, rows, in, out);
-    device_gemm(dw, true, 1, dy, true, x, false, out, in, rows);
+    device_gemm(matrix(dx, rows, in), 0, matrix(dy, rows, out), matrix(w, out, in));
+    device_gemm(float_matrix(dw, out, in), 1, transposed(matrix(dy, rows, out)),
+                matrix(x, rows, in));
 }
 
 static int width(int wanted) { return round_up(wanted, width_multiple()); }
@@ -112,10 +113,10 @@ static void norm_case(int rows, int dim, bool with_skip, double deviation) {
     real *device_x = upload_reals(x, count), *y = blank_reals(count);
     real *dx = upload_reals(dx_before, count);
     float *device_w = upload_floats(w, dim), *dw = upload_floats(dw_before, dim);
-    norm_forward(y, device_x, with_skip ? upload_reals(skip, count) : NULL, device_w, rows, dim,
-                 eps);
-    norm_backward(dx, dw, blank_floats((size_t)NORM_PARTIALS * dim + rows), upload_reals(dy, count),
-                  device_x, device_w, rows, dim, eps);
+    Norm n = {rows, 1, dim, dim, eps};
+    norm_forward(y, device_x, with_skip ? upload_reals(skip, count) : NULL, device_w, n);
+    norm_backward(dx, true, dw, blank_floats((size_t)NORM_PARTIALS * dim + rows),
+                  upload_reals(dy, count), device_x, device_w, n);
     x = download_reals(device_x, count);
 
     Sum *want_y = sums_from(NULL, count), *want_dx = sums_from(dx_before, count);
@@ -150,8 +151,10 @@ static void bias_case(int rows, int count) {
     double *y = random_reals(all, 1), *bias = random_floats(count, 1),
            *before = random_floats(count, 1);
     Sum *want_y = sums_from(y, all), *want_dbias = sums_from(before, count);
-    for (size_t i = 0; i < all; i++)
-        sum_add(&want_y[i], bias[i % count]), sum_add(&want_dbias[i % count], y[i]);
+    for (size_t i = 0; i < all; i++) {
+        sum_add(&want_y[i], bias[i % count]);
+        sum_add(&want_dbias[i % count], y[i]);
+    }
     real *got = upload_reals(y, all);
     float *dbias = upload_floats(before, count);
     bias_backward(dbias, blank_floats((size_t)NORM_PARTIALS * count), got, rows, count);
@@ -161,30 +164,32 @@ static void bias_case(int rows, int count) {
     case_end();
 }
 
+// A norm of the queries' heads, which must leave the rest of each row as it was.
 static void head_norm_case(int rows, Heads h) {
     case_begin("head norm: %d rows, heads %d/%d of %d", rows, h.heads, h.kv_heads, h.head_dim);
-    const float eps = 0.1f;
     size_t d = h.head_dim, all_heads = h.heads + 2 * h.kv_heads, count = rows * all_heads * d;
-    double *x = random_reals(count, 1), *dy = random_reals(count, 1);
-    double *w = random_floats(2 * d, 1), *before = random_floats(2 * d, 1);
-    Sum *want_y = sums_from(NULL, count), *want_dx = sums_from(NULL, count),
-        *want_dw = sums_from(before, 2 * d);
+    Norm n = {rows, h.heads, d, all_heads * d, 0.1f};
+    double *x = random_reals(count, 1), *dy = random_reals(count, 1), *old = random_reals(count, 1);
+    double *w = random_floats(d, 1), *before = random_floats(d, 1);
+    Sum *want_y = sums_from(NULL, count), *want_dx = sums_from(NULL, count);
+    Sum *want_dw = sums_from(before, d);
     for (size_t at = 0; at < count; at += d) {
-        int head = at / d % all_heads, part = head < h.heads ? 0 : d;
-        if (head < h.heads + h.kv_heads)
-            exact_norm(want_y + at, want_dx + at, want_dw + part, x + at, dy + at, w + part, d,
-                       eps);
-        else
-            for (size_t i = at; i < at + d; i++) want_y[i].value = x[i], want_dx[i].value = dy[i];
+        bool is_query = at / d % all_heads < (size_t)h.heads;
+        if (is_query) exact_norm(want_y + at, want_dx + at, want_dw, x + at, dy + at, w, d, n.eps);
+        for (size_t i = at; !is_query && i < at + d; i++) {
+            want_y[i].value = old[i];
+            want_dx[i].value = old[i];
+        }
     }
-    real *y = blank_reals(count), *dx = upload_reals(dy, count), *device_x = upload_reals(x, count);
-    float *dw = upload_floats(before, 2 * d), *device_w = upload_floats(w, 2 * d);
-    head_norm_forward(y, device_x, device_w, rows, h, eps);
-    head_norm_backward(dx, dw, blank_floats(NORM_PARTIALS * all_heads * d), device_x, device_w,
-                       rows, h, eps);
+    real *y = upload_reals(old, count), *dx = upload_reals(old, count);
+    real *device_x = upload_reals(x, count);
+    float *dw = upload_floats(before, d), *device_w = upload_floats(w, d);
+    norm_forward(y, device_x, NULL, device_w, n);
+    norm_backward(dx, false, dw, blank_floats((NORM_PARTIALS * d + rows) * h.heads),
+                  upload_reals(dy, count), device_x, device_w, n);
     check_reals("y", y, want_y, count);
     check_reals("dx", dx, want_dx, count);
-    check_floats("dweights", dw, want_dw, 2 * d);
+    check_floats("dweight", dw, want_dw, d);
     case_end();
 }
 
@@ -226,7 +231,30 @@ static void matmul_case(int rows, int in, int out) {
     case_end();
 }
 
+// Each matrix is the left part of a wider array, and the rest of c's must stay as it is.
+static void strided_case(int m, int n, int k, int stride) {
+    case_begin("matmul: %d x %d x %d, in rows of %d", m, n, k, stride);
+    size_t count = (size_t)m * stride;
+    double *a = random_reals(count, 1), *b = random_reals((size_t)n * stride, 1);
+    double *before = random_floats(count, 1);
+    Sum *want = sums_from(before, count);
+    for (int i = 0; i < m; i++)
+        for (int j = 0; j < n; j++)
+            for (int t = 0; t < k; t++)
+                sum_add(&want[i * stride + j], a[i * stride + t] * b[j * stride + t]);
+    Matrix c = float_matrix(upload_floats(before, count), m, stride);
+    Matrix left = matrix(upload_reals(a, count), m, stride);
+    Matrix right = matrix(upload_reals(b, (size_t)n * stride), n, stride);
+    c.cols = n;
+    left.cols = k;
+    right.cols = k;
+    device_gemm(c, 1, left, transposed(right));
+    check_floats("c", c.at, want, count);
+    case_end();
+}
+
 static void test_matmul(void) {
+    strided_case(21, 40, 16, 56);
     matmul_case(1, width(1), width(1));
     matmul_case(7, width(13), width(29));
     matmul_case(64, 64, 64);
@@ -254,16 +282,16 @@ static void rope_case(int rows, Heads h) {
             bool is_query = head < h.heads, is_value = head >= h.heads + h.kv_heads;
             size_t from = (row * all_heads + head) * d, to = (row * h.heads + head) * d;
             if (!is_query)
-                to = q_count +
-                     ((row * h.kv_heads + (head - h.heads) % h.kv_heads) * 2 + is_value) * d;
+                to = q_count + (row * h.kv_heads + (head - h.heads) % h.kv_heads) * 2 * d;
+            if (is_value) to += d;
             for (int i = 0; i < half; i++) {
                 double c = is_value ? 1 : rotation[row * d + i];
                 double s = is_value ? 0 : rotation[row * d + half + i];
-                const double matrix[2][2] = {{c, -s}, {s, c}};
+                const double turn[2][2] = {{c, -s}, {s, c}};
                 for (int cell = 0; cell < 4; cell++) {
                     size_t out = to + i + cell / 2 * half, in = from + i + cell % 2 * half;
-                    sum_add(&want_split[out], matrix[cell / 2][cell % 2] * qkv[in]);
-                    sum_add(&want_dqkv[in], matrix[cell / 2][cell % 2] * dsplit[out]);
+                    sum_add(&want_split[out], turn[cell / 2][cell % 2] * qkv[in]);
+                    sum_add(&want_dqkv[in], turn[cell / 2][cell % 2] * dsplit[out]);
                 }
             }
         }
@@ -271,8 +299,9 @@ static void rope_case(int rows, Heads h) {
     size_t kv_count = count - q_count;
     real *q = blank_reals(q_count), *kv = blank_reals(kv_count), *dqkv = blank_reals(count);
     float *device_rotation = upload_floats(rotation, (size_t)rows * d);
-    rope(q, kv, upload_reals(qkv, count), device_rotation, rows, h, true);
-    rope(upload_reals(dsplit, q_count), upload_reals(dsplit + q_count, kv_count), dqkv,
+    real *joined = upload_reals(qkv, count);
+    rope(q, kv, joined, joined, device_rotation, rows, h, true);
+    rope(upload_reals(dsplit, q_count), upload_reals(dsplit + q_count, kv_count), dqkv, dqkv,
          device_rotation, rows, h, false);
     check_reals("q", q, want_split, q_count);
     check_reals("kv", kv, want_split + q_count, kv_count);
@@ -358,8 +387,9 @@ static void cross_entropy_case(int rows, int vocab, int padded, double mean, dou
     for (size_t i = 0; i < count; i++) // padding would win the softmax if it took part
         logits[i] = round_to_real((int)(i % padded) < vocab ? mean + logits[i] : 5000);
     int *targets = case_alloc(rows, sizeof *targets);
-    for (int row = 1; row < rows; row++)
-        targets[row] = row % 5 == 2 ? NO_TARGET : row == 1 ? vocab - 1 : random_int(0, vocab - 1);
+    if (rows > 1) targets[1] = vocab - 1;
+    for (int row = 2; row < rows; row++)
+        targets[row] = row % 5 == 2 ? NO_TARGET : random_int(0, vocab - 1);
 
     real *device_logits = upload_reals(logits, count);
     float *losses = blank_floats(rows), scale = 0.37f;
@@ -473,7 +503,7 @@ static void test_glue(void) {
 // ---- Flat arrays ----
 
 static const size_t COUNTS[] = {1, 7, 1000, 8 * 1024 + 5, 600011};
-static int count_cases(void) { return COUNT(COUNTS) - test_small; }
+static int count_cases(void) { return test_small ? COUNT(COUNTS) - 1 : COUNT(COUNTS); }
 
 static void test_fill(void) {
     for (int c = 0; c < count_cases(); c++) {
@@ -481,7 +511,10 @@ static void test_fill(void) {
         case_begin("device_fill, device_zero and device_narrow: %zu elements", count);
         double *x = random_floats(count + 2 * edge, 1);
         x[edge] = 1 + 0x1p-8; // ties round to even
-        if (count > 2) x[edge + 1] = 1 + 0x3p-8, x[edge + 2] = -INFINITY;
+        if (count > 2) {
+            x[edge + 1] = 1 + 0x3p-8;
+            x[edge + 2] = -INFINITY;
+        }
         float *floats = upload_floats(x, count + 2 * edge);
         real *narrow = blank_reals(count);
         device_narrow(narrow, floats + edge, count);
@@ -501,7 +534,10 @@ static void reduce_case(size_t count, double deviation) {
     case_begin("block_squares: %zu elements near %g", count, deviation);
     double *x = random_floats(count, deviation);
     Sum sum = {0};
-    for (size_t i = 0; i < count; i++) sum_add(&sum, x[i] = fabs(x[i]));
+    for (size_t i = 0; i < count; i++) {
+        x[i] = fabs(x[i]);
+        sum_add(&sum, x[i]);
+    }
     float *device_x = upload_floats(x, count);
     int block = 2052, blocks = ceil_div(count, block);
     double *squares = device_poison(blocks * sizeof *squares);
@@ -570,7 +606,9 @@ static void adamw_case(size_t count, bool one_array) {
     Sum *want_v = sums_from(NULL, count);
     for (size_t i = 0; i < count; i++) {
         double size = i % 7 == 6 ? 0 : ldexp(1, -(int)(i % 32)); // down to where eps matters
-        g[i] *= size, m[i] *= size, v[i] = fabs(v[i]) * size * size;
+        g[i] *= size;
+        m[i] *= size;
+        v[i] = fabs(v[i]) * size * size;
         double clipped = g[i] * s.grad_scale;
         sum_add(&want_m[i], (1.0 - s.rate1) * m[i]);
         sum_add(&want_m[i], s.rate1 * clipped);

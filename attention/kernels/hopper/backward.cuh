@@ -99,7 +99,8 @@ struct Backward {
             dp.each([&](float &x, int r, int c) { // scaling dS here is free, and covers dQ and dK
                 x = s.at(r, c) * (x * scale - delta[stage][dp.col(c)]);
             });
-            p.take(s), ds.take(dp);
+            p.take(s);
+            ds.take(dp);
             start_weighted_rows(dv, p, dout[stage]); // dV += P^T dO
 
             ds_pipe.await_room(i);

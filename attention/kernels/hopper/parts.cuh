@@ -35,8 +35,10 @@ struct Pipe {
     Barrier full_at[STAGES], empty_at[STAGES];
 
     DEVICE void init(int writers, int readers) {
-        for (int s = 0; s < STAGES; s++)
-            barrier_init(full_at + s, writers), barrier_init(empty_at + s, readers);
+        for (int s = 0; s < STAGES; s++) {
+            barrier_init(full_at + s, writers);
+            barrier_init(empty_at + s, readers);
+        }
     }
     DEVICE Barrier &full(unsigned i) { return full_at[i % STAGES]; }
     DEVICE Barrier &empty(unsigned i) { return empty_at[i % STAGES]; }
@@ -137,7 +139,8 @@ DEVICE void start_dot_columns(Result<N> &c, const Panels<bf16, K, A_COLS> &a, in
 // sum[64][D] += weights[64][N] b[N][D]
 template <int N, int D>
 DEVICE void start_weighted_rows(Result<D> &sum, Weights<N> &weights, const Panels<bf16, N, D> &b) {
-    pin(sum), pin(weights);
+    pin(sum);
+    pin(weights);
     wgmma_fence();
     UNROLL for (int k = 0; k < N; k += 16) {
         wgmma(sum.piece[0], weights.left[k / 16], b.template describe<true>(k, 0));
