@@ -38,7 +38,7 @@ static Span *make_spans(char pattern, int rows) {
         case 'c': at.hi = row + 1; break;
         case 's': at.hi = row; break;
         case 'f': at.hi = rows; break;
-        case 'e': at.lo = at.hi = rows / 2; break;
+        case 'e': at = (Span){rows / 2, rows / 2}; break;
         case 'w': at = (Span){MAX(0, row - 20), MIN(rows, row + 3)}; break;
         case 'g': at = row < 30 ? (Span){0, 30} : (Span){rows - 20, rows}; break;
         case 'd': at = (Span){random_int(0, rows / 4 + 1) ? at.lo : row, row + 1}; break;
@@ -420,7 +420,12 @@ static void test_grids(void) {
             if (degree % u) continue;
             SplitRequest r = plain_request(9 * degree + 2);
             r.dp = world.size / degree;
-            r.method = u == 1 ? ATTENTION_RING : u == degree ? ATTENTION_ULYSSES : ATTENTION_HYBRID;
+            if (u == 1)
+                r.method = ATTENTION_RING;
+            else if (u == degree)
+                r.method = ATTENTION_ULYSSES;
+            else
+                r.method = ATTENTION_HYBRID;
             r.ulysses_degree = r.method == ATTENTION_HYBRID ? u : 0;
             Heads h = {2 * u, u, head_size(10, 32)};
             with_documents(r, h, 0);

@@ -27,12 +27,12 @@ static void check_positions(const Layout *l, const int *hands) {
         const int *hand = hands + shard * l->shard_rows;
         for (int row = 0; row < l->shard_rows; row++) {
             check_near("a position", layout_position(l, shard, row), hand[row], 0);
-            dealt += hand[row] < l->seq_len;
+            if (hand[row] < l->seq_len) dealt++;
         }
         for (int position = 0, before = 0; position <= l->seq_len; position++) {
             check_near("the rows before a position", layout_rows_before(l, shard, position), before,
                        0);
-            before += before < l->shard_rows && hand[before] == position;
+            if (before < l->shard_rows && hand[before] == position) before++;
         }
     }
     check_near("the positions that have a row", dealt, l->seq_len, 0);
@@ -58,7 +58,8 @@ static void check_spans(const Layout *l, const int *hands, const int *tokens, in
                     int key = hands[other * rows + j];
                     bool sees =
                         MAX(query, key) < length ? visible[query * length + key] : query == key;
-                    wrong += sees != (s.lo <= j && j < s.hi);
+                    bool in_span = s.lo <= j && j < s.hi;
+                    if (sees != in_span) wrong++;
                 }
                 check_that(!wrong && last.lo <= s.lo && last.hi <= s.hi && s.lo <= s.hi &&
                                s.hi <= rows,
@@ -121,7 +122,9 @@ static void test_random(void) {
                     r.sliding_window);
         check_ranks(&r, h.kv_heads, ranks, &l, hands);
         if (r.bitwise.shards) {
-            r.method = ATTENTION_RING, r.dp = 1, r.ulysses_degree = 0;
+            r.method = ATTENTION_RING;
+            r.dp = 1;
+            r.ulysses_degree = 0;
             Layout alone = split_make(&r, h.kv_heads, 1, 0).layout;
             check_that(same_layout(&alone, &l), "--bitwise has another layout on one rank");
         }
@@ -164,7 +167,7 @@ static void longest_case(SplitRequest r, int ranks) {
         for (int shard = 0; shard < l.shards; shard++) {
             int row = layout_rows_before(&l, shard, position);
             before += row;
-            owners += row < l.shard_rows && layout_position(&l, shard, row) == position;
+            if (row < l.shard_rows && layout_position(&l, shard, row) == position) owners++;
         }
         check_that(before == position && owners == 1,
                    "position %d has %d owners and %d rows before it", position, owners, before);

@@ -9,7 +9,11 @@ int emu::current_device;
 cudaError_t emu::lasting_error;
 static thread_local cudaError_t last_error;
 
-cudaError_t emu::report(cudaError_t error) { return error ? last_error = error : error; }
+cudaError_t emu::report(cudaError_t error) {
+    if (error) last_error = error;
+    return error;
+}
+
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 
 const char *cudaGetErrorString(cudaError_t error) {

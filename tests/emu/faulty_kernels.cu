@@ -36,7 +36,10 @@ decltype(flash_use_hopper) __real_flash_use_hopper;
 decltype(flash_forward) __real_flash_forward;
 decltype(flash_backward) __real_flash_backward;
 
-bool __wrap_flash_use_hopper(bool use) { return __real_flash_use_hopper(hopper = use); }
+bool __wrap_flash_use_hopper(bool use) {
+    hopper = use;
+    return __real_flash_use_hopper(use);
+}
 
 void __wrap_flash_forward(float *out, float *lse, Block b) {
     if (planted("trap")) emu::report(cudaErrorLaunchFailure);
@@ -55,8 +58,10 @@ void __wrap_flash_backward(BackwardArgs args, Block b) {
     __real_flash_backward(args, b);
     if (planted("dq")) scale(dq, b, d, d, 1.05f);
     if (planted("dk")) scale(head_dkv, b, 2 * d, d, 1.2f);
-    if (planted("dv"))
-        scale(head_dkv, b, 2 * d, 2 * d, 1.2f), scale(head_dkv, b, 2 * d, d, 1 / 1.2f);
+    if (planted("dv")) {
+        scale(head_dkv, b, 2 * d, 2 * d, 1.2f);
+        scale(head_dkv, b, 2 * d, d, 1 / 1.2f);
+    }
     if (planted("race") && ++calls == 6) scale(dq, b, d, 1, 1 + 0x1p-23f); // a last bit, once
 }
 }

@@ -155,11 +155,17 @@ static bool run_warp(Block &block, int warp) {
         shared_end_round();
         if (any_parked) return true;
         for (int lane = 1; lane < lanes; lane++) require_same_place(first, first + lane);
-        if (!lane0.op) return block.arrived[warp] = true;
+        if (!lane0.op) {
+            block.arrived[warp] = true;
+            return true;
+        }
         if (lanes < WARP)
             fault("%s:%d: a warp op on %d lanes", lane0.site.file, lane0.site.line, lanes);
         lane0.op(&block.operands[first], lane0.site);
-        if (!all) leader = chain_lanes(first, lanes, all = true);
+        if (!all) {
+            all = true;
+            leader = chain_lanes(first, lanes, all);
+        }
     }
 }
 
@@ -207,7 +213,9 @@ static Outcome run_block(Block &block) {
         for (unsigned warp : block.warps) require_same_place(0, warp * WARP);
         if (threads[0].site.file == KERNEL_END.file) break;
     }
-    shared_end_block(), tma_end_block(), wgmma_end_block();
+    shared_end_block();
+    tma_end_block();
+    wgmma_end_block();
     block.live = false;
     return MOVED;
 }
@@ -233,13 +241,16 @@ static void run_grid(dim3 grid, size_t shared_bytes) {
         for (size_t i = 0; i < places.size() && !moved; i++) {
             int place = live ? places[i] : 0;
             if (!blocks[place].live && waiting.empty()) continue;
-            if (!blocks[place].live)
-                begin_block(place, waiting.back(), shared_bytes), waiting.pop_back(), live++;
+            if (!blocks[place].live) {
+                begin_block(place, waiting.back(), shared_bytes);
+                waiting.pop_back();
+                live++;
+            }
             Outcome outcome = run_block(enter(place));
             moved = outcome != STUCK;
             if (outcome == GAVE_WAY)
                 std::rotate(places.begin() + i, places.begin() + i + 1, places.end());
-            live -= !blocks[place].live;
+            if (!blocks[place].live) live--;
         }
         if (!moved) report_deadlock();
     }
@@ -271,7 +282,8 @@ void launch(cudaStream_t stream, const void *kernel, dim3 grid, int block_thread
         running_kernel = kernel;
         running_body = &thread_body;
         run_grid(grid, shared_bytes);
-        running_kernel = running_body = nullptr;
+        running_kernel = nullptr;
+        running_body = nullptr;
     });
 }
 

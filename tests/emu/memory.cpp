@@ -138,9 +138,11 @@ static struct sigaction earlier_handler;
 
 static void on_trap(int, siginfo_t *info, void *) {
     if (const Allocation *a = find(info->si_addr)) {
-        const char *what = a->freed               ? "a use of freed memory"
-                           : is_open || a->pinned ? "an access out of bounds"
-                                                  : "the host touched device memory";
+        const char *what = "the host touched device memory";
+        if (a->freed)
+            what = "a use of freed memory";
+        else if (is_open || a->pinned)
+            what = "an access out of bounds";
         fault("%s: byte %td of %zu", what, (char *)info->si_addr - a->data, a->bytes);
     }
     if (in_kernel() && info->si_code == SI_KERNEL) fault("a misaligned access or a wild pointer");

@@ -32,18 +32,31 @@ struct ncclComm {
 
 enum Kind { MESSAGE, ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER };
 
+static size_t type_bytes(ncclDataType_t type) {
+    switch (type) {
+    case ncclChar: return 1;
+    case ncclFloat: return 4;
+    default: return 8;
+    }
+}
+
+static const char *type_name(ncclDataType_t type) {
+    switch (type) {
+    case ncclChar: return "ncclChar";
+    case ncclFloat: return "ncclFloat";
+    default: return "ncclInt64";
+    }
+}
+
 struct Call {
     size_t count;
     ncclDataType_t type;
     Kind kind;
 
-    size_t bytes() const { return count * (type == ncclChar ? 1 : type == ncclFloat ? 4 : 8); }
+    size_t bytes() const { return count * type_bytes(type); }
     std::string text() const {
         const char *kinds[] = {"a message", "an all-gather", "an all-reduce", "a reduce-scatter"};
-        const char *name = type == ncclChar    ? " ncclChar"
-                           : type == ncclFloat ? " ncclFloat"
-                                               : " ncclInt64";
-        return std::string(kinds[kind]) + " of " + std::to_string(count) + name;
+        return std::string(kinds[kind]) + " of " + std::to_string(count) + " " + type_name(type);
     }
 };
 
@@ -157,9 +170,10 @@ static bool connect(ncclComm_t comm, Path path, int peer = -1) {
 
 static void check_group(const Transfer &t) {
     int to_self = 0;
-    for (const Message &send : t.sends) to_self += send.peer == t.comm->rank;
+    for (const Message &send : t.sends)
+        if (send.peer == t.comm->rank) to_self++;
     for (const Message &receive : t.receives) {
-        to_self -= receive.peer == t.comm->rank;
+        if (receive.peer == t.comm->rank) to_self--;
         for (const auto *others : {&t.sends, &t.receives})
             for (const Message &other : *others)
                 if (&other != &receive &&

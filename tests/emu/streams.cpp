@@ -72,13 +72,13 @@ static void push(CUstream_st &stream, std::function<bool()> poll, bool is_transf
     stream.queue.push_back({stream.end, std::move(poll), is_transfer, false});
     stream.end.resize(streams.size());
     stream.end[stream.index]++;
-    transfers_queued += is_transfer;
+    if (is_transfer) transfers_queued++;
     host_waits.due = true;
 }
 
 static bool step(CUstream_st &stream) {
     if (!stream.queue[0].poll()) return false;
-    transfers_queued -= stream.queue[0].is_transfer;
+    if (stream.queue[0].is_transfer) transfers_queued--;
     stream.queue.pop_front();
     stream.done++;
     return true;
@@ -98,7 +98,7 @@ static void finish_next_work(CUstream_st &stream) {
 // A transfer that the host does not wait for is left alone, since its peers may not have asked for
 // it yet. Waiting on any other holds nobody up, because all transfers are on one stream.
 static void run_until(const Clock &goal) {
-    host_waits.count += host_waits.due;
+    if (host_waits.due) host_waits.count++;
     host_waits.due = false;
     if (reached(goal)) return;
     emu::OpenMemory open;

@@ -64,8 +64,10 @@ void for_each_piece(const Box &box, F f) {
         for (int x = 0; x < m.box[0]; x += 16 / m.strides[0]) {
             int64_t at[3] = {box.x + x, box.y + y, box.z}, offset = 0;
             bool inside = true;
-            for (int i = 0; i < 3; i++)
-                inside &= at[i] >= 0 && at[i] < m.sizes[i], offset += at[i] * m.strides[i];
+            for (int i = 0; i < 3; i++) {
+                if (at[i] < 0 || at[i] >= m.sizes[i]) inside = false;
+                offset += at[i] * m.strides[i];
+            }
             f(box_address(m, box.start, y, x), inside ? m.data + offset : nullptr);
         }
 }
@@ -146,7 +148,8 @@ void barrier_arrive_and_expect(Barrier *b, int bytes, Site site) {
 bool barrier_passed(Barrier *b, unsigned parity, Site site) {
     BarrierState &state = barrier_at(b, site);
     if (parity == state.phase % 2u) return false;
-    state.seen = state.seen_by_warp[threadIdx.x / WARP] = state.phase;
+    state.seen = state.phase;
+    state.seen_by_warp[threadIdx.x / WARP] = state.phase;
     return true;
 }
 
@@ -208,7 +211,8 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
     *map = {(char *)data, {}, {}, {}, 16 << swizzle};
     bool valid = rank == 3 && box[2] == 1 && box[0] * element == map->swizzle_bytes;
     for (int i = 0; valid && i < 3; i++) {
-        map->sizes[i] = sizes[i], map->strides[i] = i ? strides[i - 1] : element,
+        map->sizes[i] = sizes[i];
+        map->strides[i] = i ? strides[i - 1] : element;
         map->box[i] = box[i];
         valid = sizes[i] >= 1 && box[i] >= 1 && box[i] <= 256 && steps[i] == 1 &&
                 (!i || strides[i - 1] % 16 == 0);

@@ -89,8 +89,10 @@ void ldmatrix_trans(uint32_t (&m)[4], const void *row, Site site) {
 
 static void stmatrix_warp(void *const operands[WARP], Site site) {
     const void *rows[WARP];
-    for (int l = 0; l < WARP; l++)
-        check_shared_range(rows[l] = lane_of<Load>(operands, l).row, 16, site);
+    for (int l = 0; l < WARP; l++) {
+        rows[l] = lane_of<Load>(operands, l).row;
+        check_shared_range(rows[l], 16, site);
+    }
     for (int j = 0; j < 4; j++) count_bank_conflicts(rows + 8 * j, 16, site);
     for (int i = 0; i < 8 * WARP; i++) {
         int l = i / 8, j = i / 2 % 4, h = i % 2;

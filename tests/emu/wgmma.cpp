@@ -46,8 +46,13 @@ void read_operand(uint64_t descriptor, bool transposed, int first, int count, Si
             uint16_t piece[8];
             memcpy(piece,
                    read_as_proxy(operand_address(descriptor, transposed, first + r, k), site), 16);
-            for (int i = 0; i < 8; i++)
-                f(r + i * transposed, k + i * !transposed, __uint_as_float(piece[i] << 16));
+            for (int i = 0; i < 8; i++) {
+                float value = __uint_as_float(piece[i] << 16);
+                if (transposed)
+                    f(r + i, k, value);
+                else
+                    f(r, k + i, value);
+            }
         }
 }
 
@@ -55,11 +60,13 @@ void start_warp(void *const operands[WARP], Site site) {
     State &s = my_state();
     if (!s.fenced) fault("%s:%d: a wgmma with no fence since the last wait", site.file, site.line);
     Product &p = s.in_flight.emplace_back();
-    p.batch = s.batches, p.site = site;
+    p.batch = s.batches;
+    p.site = site;
     const Wgmma &first = *(Wgmma *)operands[0];
     Accumulator &c = s.accumulators[first.d];
     for (int l = 0; l < WARP; l++) {
-        const Wgmma &w = p.lanes[l] = *(Wgmma *)operands[l];
+        p.lanes[l] = *(Wgmma *)operands[l];
+        const Wgmma &w = p.lanes[l];
         if (w.a != first.a || w.b != first.b)
             fault("%s:%d: lanes with other descriptors", site.file, site.line);
         if (w.a_registers) memcpy(p.a[l], w.a_registers, sizeof p.a[l]);

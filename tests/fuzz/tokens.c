@@ -11,7 +11,8 @@ static void require(bool holds) {
 // Cleaning drops a BOM and one CR for each CRLF, and nothing else.
 static void check_text(uint8_t *bytes, size_t size) {
     size_t dropped = size >= 3 && !memcmp(bytes, "\xef\xbb\xbf", 3) ? 3 : 0;
-    for (size_t i = 1; i < size; i++) dropped += bytes[i - 1] == '\r' && bytes[i] == '\n';
+    for (size_t i = 1; i < size; i++)
+        if (bytes[i - 1] == '\r' && bytes[i] == '\n') dropped++;
     uint8_t *clean = malloc(MAX(size - dropped, 1));
     require(clean && format_clean_text(clean, (Bytes){bytes, size}) == (int64_t)(size - dropped));
     free(clean);

@@ -62,8 +62,9 @@ static double *random_weights(const Params *params) {
     for (const Tensor *t = params->tensors; t < params->tensors + params->tensor_count; t++) {
         double deviation = (strstr(t->name, "q_proj") ? 2 : 1) / sqrt(t->cols);
         double *x = random_reals(size_of(t), t->kind == MATRIX ? deviation : 0.2);
+        double mean = t->kind == NORM ? 1 : 0;
         for (size_t i = 0; i < size_of(t); i++)
-            weights[start_of(params, t) + i] = (float)((t->kind == NORM) + x[i]);
+            weights[start_of(params, t) + i] = (float)(mean + x[i]);
     }
     return weights;
 }
@@ -88,8 +89,11 @@ static void step_begin(Step *s, const char *title) {
                s->way.repeats_attention ? ", attention repeated" : "", c->tied ? "tied" : "untied",
                FAMILIES[c->family].type);
     s->params = params_describe(c, (Group){.size = 1});
-    for (Tensor *t = s->params.tensors; t < s->params.tensors + s->params.tensor_count; t++)
-        t->offset += s->params.units[t->unit].at, t->unit = VECTORS; // as if all were one unit
+    // The tensors are addressed as if all were in one unit.
+    for (Tensor *t = s->params.tensors; t < s->params.tensors + s->params.tensor_count; t++) {
+        t->offset += s->params.units[t->unit].at;
+        t->unit = VECTORS;
+    }
     s->weights = random_weights(&s->params);
     int length = s->request.seq_len;
     // Documents of one token would make all tokens alike. Then no query or key has a gradient, and
@@ -109,7 +113,8 @@ static void check_pairs(const Model *m, const int *windows) {
     const int *targets = host_copy(m->targets, rows * sizeof *targets);
     double *pairs = case_alloc(rows, 2 * sizeof *pairs);
     for (int row = 0; row < rows; row++) {
-        pairs[2 * row] = tokens[row], pairs[2 * row + 1] = targets[row];
+        pairs[2 * row] = tokens[row];
+        pairs[2 * row + 1] = targets[row];
         check_that((targets[row] == NO_TARGET) == (split_position(&m->split, row) >= length),
                    "row %d has the target %d", row, targets[row]);
     }
@@ -168,7 +173,8 @@ static Outcome run_step(const Step *s, bool alone) {
     if (!alone) o.totals = gradients_reduce(&m.grads);
     o.grads = download_floats(m.grads.values, m.params.held);
     if (s->validate && !alone) check_validation(&m, s, o.losses);
-    memory_release(&memory), memory_release(&pinned);
+    memory_release(&memory);
+    memory_release(&pinned);
     params_free(&m.params);
     return o;
 }
@@ -370,7 +376,8 @@ static void test_isolation(void) {
         s.request.doc_token = DOC_TOKEN;
         step_begin(&s, "editing one document changes no other");
         s.windows = random_tokens(LENGTH + 1, s.config.vocab, 0);
-        s.windows[START] = s.windows[END] = DOC_TOKEN;
+        s.windows[START] = DOC_TOKEN;
+        s.windows[END] = DOC_TOKEN;
         s.windows[START + 1] = 0;
         const double *before = run_step(&s, false).losses;
         s.windows[START + 1] = 1;
@@ -391,7 +398,8 @@ static void test_huge(void) {
     one.config.vocab = 128256;
     one.request.doc_token = DOC_TOKEN;
     step_begin(&one, "532 copies, with a vocabulary of 128,256, of");
-    one.windows[0] = one.windows[DOCUMENT] = DOC_TOKEN;
+    one.windows[0] = DOC_TOKEN;
+    one.windows[DOCUMENT] = DOC_TOKEN;
     Step all = one;
     all.request.seq_len = LENGTH;
     all.windows = case_alloc(LENGTH + 1, sizeof *all.windows);

@@ -10,7 +10,9 @@ int clock_gettime(clockid_t clock, struct timespec *now) {
     int status = syscall(SYS_clock_gettime, clock, now);
     const char *path = getenv("CLOCK_LOG");
     FILE *log = path ? fopen(path, "r") : NULL;
-    for (int c; log && (c = getc(log)) != EOF;) now->tv_sec += c == '\n' ? 11 * 60 : 0;
-    if (log) fclose(log);
+    if (!log) return status;
+    for (int c = getc(log); c != EOF; c = getc(log))
+        if (c == '\n') now->tv_sec += 11 * 60;
+    fclose(log);
     return status;
 }

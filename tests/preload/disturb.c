@@ -16,7 +16,9 @@ static const char *setting(const char *name) { return getenv(name) ? getenv(name
 __attribute__((constructor)) static void sign_in(void) {
     FILE *file =
         strcmp(setting("OMPI_COMM_WORLD_RANK"), "1") ? NULL : fopen(setting("DISTURB_PID"), "w");
-    if (file) fprintf(file, "%d", getpid()), fclose(file);
+    if (!file) return;
+    fprintf(file, "%d", getpid());
+    fclose(file);
 }
 
 static void freeze_rank_1(void) {
@@ -40,6 +42,13 @@ static void disturb(int descriptor) {
 }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
-int fsync(int descriptor) { return disturb(descriptor), syscall(SYS_fsync, descriptor); }
-int close(int descriptor) { return disturb(descriptor), syscall(SYS_close, descriptor); }
+int fsync(int descriptor) {
+    disturb(descriptor);
+    return syscall(SYS_fsync, descriptor);
+}
+
+int close(int descriptor) {
+    disturb(descriptor);
+    return syscall(SYS_close, descriptor);
+}
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

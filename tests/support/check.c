@@ -90,7 +90,11 @@ real *upload_operands(const double *x, size_t count) {
     for (size_t i = 0; i < count; i++) {
         host[i] = (FloatBits){x[i]};
         int most = host[i].bits >> 16 & 1 ? 0x7fff : 0x8000; // a tie rounds to the even one
-        if (x[i]) host[i].bits += i % 2 ? random_int(-most, most) : i % 4 ? most : -most;
+        if (!x[i]) continue;
+        if (i % 2)
+            host[i].bits += random_int(-most, most);
+        else
+            host[i].bits += i % 4 ? most : -most;
     }
     return device_copy(host, count * sizeof *host);
 }
@@ -196,7 +200,7 @@ void case_end(void) {
         if (ranks[rank].failures) say("    rank %d: %s", rank, ranks[rank].first_failure);
     free(ranks);
     cases++;
-    failed_cases += !passed;
+    if (!passed) failed_cases++;
     verdict = (Verdict){0};
 
     while (allocations) {

@@ -31,7 +31,10 @@ static void attend(AttentionSolution *s, double *p, const AttentionProblem *a, i
         top = fmax(top, p[j]);
         s->largest_score = fmax(s->largest_score, fabs(p[j]));
     }
-    for (int j = 0; j < a->keys; j++) total += p[j] = visible[j] ? exp(p[j] - top) : 0;
+    for (int j = 0; j < a->keys; j++) {
+        p[j] = visible[j] ? exp(p[j] - top) : 0;
+        total += p[j];
+    }
     s->lse[row] = (top + log(total)) / log(2);
     for (int j = 0; j < a->keys; j++) {
         if (!visible[j]) continue;

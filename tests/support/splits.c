@@ -9,7 +9,8 @@ SplitRequest plain_request(int seq_len) {
 }
 
 int head_size(int any, int tensor_cores) {
-    return !IS_BF16 ? any : !test_hopper || hopper_has_head_dim(tensor_cores) ? tensor_cores : 64;
+    if (!IS_BF16) return any;
+    return !test_hopper || hopper_has_head_dim(tensor_cores) ? tensor_cores : 64;
 }
 
 static int random_divisor(int n) {
@@ -30,9 +31,9 @@ SplitRequest random_request(Heads *h, int ranks, int longest) {
     if (random_int(0, 2) == 0) r.sliding_window = random_int(1, random_int(1, r.seq_len));
     if (random_int(0, 2) == 0) r.bitwise = (Bitwise){degree * random_int(1, degree > 4 ? 2 : 3), 1};
 
-    int ulysses = r.method == ATTENTION_RING      ? 1
-                  : r.method == ATTENTION_ULYSSES ? degree
-                                                  : random_divisor(degree);
+    int ulysses = 1;
+    if (r.method == ATTENTION_ULYSSES) ulysses = degree;
+    if (r.method == ATTENTION_HYBRID) ulysses = random_divisor(degree);
     if (r.method == ATTENTION_HYBRID && random_int(0, 1)) r.ulysses_degree = ulysses;
     if (r.bitwise.shards && r.seq_len % 2)
         r.bitwise = (Bitwise){r.bitwise.shards / ulysses, ulysses * (1 + r.seq_len % 3)};
@@ -69,7 +70,7 @@ int *random_tokens(int count, int vocab, int doc_length) {
     int *tokens = case_alloc(count, sizeof *tokens);
     for (int i = 0; i < count; i++) {
         tokens[i] = random_int(0, vocab - 2);
-        tokens[i] += tokens[i] >= DOC_TOKEN;
+        if (tokens[i] >= DOC_TOKEN) tokens[i]++;
         if (doc_length && random_int(1, doc_length) == 1) tokens[i] = DOC_TOKEN;
     }
     return tokens;

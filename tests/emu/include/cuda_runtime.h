@@ -78,7 +78,12 @@ T __shfl_xor_sync(unsigned mask, T value, int flip, emu::Site site = emu::Site::
     return emu::shuffle(mask, value, (int)threadIdx.x ^ flip, site);
 }
 
-inline int atomicAdd(int *to, int x) { return (*to += x) - x; }
+inline int atomicAdd(int *to, int x) {
+    int old = *to;
+    *to += x;
+    return old;
+}
+
 inline float __ldg(const float *from) { return *from; }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
@@ -87,7 +92,8 @@ inline float __fdividef(float x, float y) { return fabsf(y) > 0x1p126f ? x * 0 :
 #define rsqrtf(x) (1 / sqrtf(x)) // a macro, since newer C libraries declare the function
 
 inline long long __float2ll_rn(float x) {
-    return x >= 0x1p63f ? INT64_MAX : x > -0x1p63f ? llrintf(x) : INT64_MIN;
+    if (x >= 0x1p63f) return INT64_MAX;
+    return x > -0x1p63f ? llrintf(x) : INT64_MIN;
 }
 // NOLINTEND(bugprone-reserved-identifier)
 

@@ -18,6 +18,14 @@ static Place stored_from(int thread, bool transposed) {
     }
 }
 
+// The offset of a thread's element i in a tile of 256 columns, under the register map `kind`.
+static int register_offset(const std::string &kind, int thread, int i) {
+    auto offset = [](Place p) { return 256 * p.row + p.column; };
+    if (kind == "D") return offset(accumulator_place(thread, i));
+    if (kind == "A") return offset(left_operand_place(thread, i / 2 % 4, i % 2)) + i / 8 * 16;
+    return offset(stored_from(thread, kind == "stmatrix.trans")) + 16 * i;
+}
+
 // Answers each line of its input with a line of numbers.
 CASE(maps) {
     for (std::string kind; std::cin >> kind; puts("")) {
@@ -38,15 +46,8 @@ CASE(maps) {
         }
         if (kind == "operand" || kind == "box") continue;
         for (int thread = 0; thread < 128; thread++)
-            for (int i = 0; i < (int)a; i++) { // a register map, and its count
-                Place p = kind == "D"   ? accumulator_place(thread, i)
-                          : kind == "A" ? left_operand_place(thread, i / 2 % 4, i % 2)
-                                        : stored_from(thread, kind == "stmatrix.trans");
-                printf("%d ", 256 * p.row + p.column +
-                                  (kind == "D"   ? 0
-                                   : kind == "A" ? i / 8 * 16
-                                                 : 16 * i));
-            }
+            for (int i = 0; i < (int)a; i++) // a register map, and its count
+                printf("%d ", register_offset(kind, thread, i));
     }
 }
 
@@ -56,7 +57,7 @@ __global__ static void relay(int *counters) {
     int &ticket = *(int *)(b + 1);
     if (threadIdx.x == 0) {
         ticket = flaw("no_ticket") ? blockIdx.x : atomicAdd(counters, 1);
-        if (!flaw("no_init")) barrier_init(b, 1 + flaw("count"));
+        if (!flaw("no_init")) barrier_init(b, 1 + one_if_flaw("count"));
     }
     __syncthreads();
     if (threadIdx.x == 0) {

@@ -5,9 +5,11 @@ __global__ static void nothing() {}
 
 CASE(launch) {
     auto most = cudaFuncAttributeMaxDynamicSharedMemorySize;
-    if (!flaw("no_opt_in")) OK(cudaFuncSetAttribute(nothing, most, (99 << 10) + flaw("opt_in")));
-    launch_on(stream, nothing, 1, 1024 + flaw("threads"), (99 << 10) + flaw("shared"));
-    launch_on(stream, nothing, dim3(!flaw("empty"), 65535 + flaw("tall")), 1, 0);
+    if (!flaw("no_opt_in"))
+        OK(cudaFuncSetAttribute(nothing, most, (99 << 10) + one_if_flaw("opt_in")));
+    launch_on(stream, nothing, 1, 1024 + one_if_flaw("threads"),
+              (99 << 10) + one_if_flaw("shared"));
+    launch_on(stream, nothing, dim3(flaw("empty") ? 0 : 1, 65535 + one_if_flaw("tall")), 1, 0);
 }
 
 __global__ static void copy_floats(float *to, const float *from) {
@@ -25,10 +27,11 @@ CASE(memory) {
     if (flaw("host_reads")) EXPECT(*(volatile float *)from == 1);
     if (flaw("freed")) OK(cudaFree(from));
     if (flaw("host_pointer")) from = host.data();
-    launch_on(stream, copy_vector, 1, 1, 0, to, from + flaw("misaligned"));
-    launch_on(stream, copy_floats, 1, 7, 0, to + flaw("write_after") - flaw("write_before"),
-              from + 1 + flaw("read_after") - 2 * flaw("read_before"));
-    EXPECT(download(to, 7 + flaw("long_copy")) == std::vector<float>(7, 1));
+    launch_on(stream, copy_vector, 1, 1, 0, to, from + one_if_flaw("misaligned"));
+    launch_on(stream, copy_floats, 1, 7, 0,
+              to + one_if_flaw("write_after") - one_if_flaw("write_before"),
+              from + 1 + one_if_flaw("read_after") - 2 * one_if_flaw("read_before"));
+    EXPECT(download(to, 7 + one_if_flaw("long_copy")) == std::vector<float>(7, 1));
     OK(cudaFree(to));
     if (flaw("freed_twice")) OK(cudaFree(to));
 }
@@ -64,12 +67,14 @@ __global__ static void reverse(float *out, const float *in) {
     if (flaw("early_return") && i >= 32) return;
     for (int round = 0; round < 2; round++, in += 64, out += 64) {
         if (i < 16 && !flaw("unwritten"))
-            cp_async_16(tile + 4 * i + flaw("misaligned_to") + 4 * flaw("copy_after"),
-                        in + 4 * i + flaw("misaligned_from") + 4 * flaw("source_after"), true);
+            cp_async_16(tile + 4 * i + one_if_flaw("misaligned_to") + 4 * one_if_flaw("copy_after"),
+                        in + 4 * i + one_if_flaw("misaligned_from") +
+                            4 * one_if_flaw("source_after"),
+                        true);
         if (!flaw("no_wait") && !flaw("late_wait")) cp_async_wait();
         if (!flaw("no_first_barrier")) __syncthreads();
         if (flaw("late_wait")) cp_async_wait();
-        out[i] = tile[63 - i + flaw("read_after")];
+        out[i] = tile[63 - i + one_if_flaw("read_after")];
         if (flaw("write_before")) tile[-1] = 0;
         if (flaw("other_barrier") && i >= 32)
             __syncthreads(); // NOLINT(bugprone-branch-clone)
@@ -142,8 +147,8 @@ __global__ static void product(float *c, const uint16_t *a, const uint16_t *b, b
         ldmatrix_trans(a_part, a_tile + by_rows);
         ldmatrix_trans(b_part, b_tile + by_columns);
     } else {
-        ldmatrix(a_part, a_tile + by_columns + flaw("misaligned"));
-        ldmatrix(b_part, b_tile + by_rows + 16 * flaw("load_after"));
+        ldmatrix(a_part, a_tile + by_columns + one_if_flaw("misaligned"));
+        ldmatrix(b_part, b_tile + by_rows + 16 * one_if_flaw("load_after"));
     }
     for (int half = 0; half < 2; half++) {
         float sums[4] = {100, 100, 100, 100};

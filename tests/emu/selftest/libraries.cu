@@ -68,11 +68,11 @@ CASE(gemm) {
     const int m = 3, n = 5, k = 7;
     float alpha = 2, *c = fresh<float>(m * n);
     for (int pass = 0; pass < 4; pass++) {
-        float beta = pass || flaw("unwritten");
+        float beta = pass > 0 || flaw("unwritten") ? 1 : 0;
         uint16_t *a = stored(m, k, pass & 1, 3), *b = stored(k, n, pass & 2, 5);
         OK(cublasGemmEx(
             handle, pass & 1 ? CUBLAS_OP_T : CUBLAS_OP_N, pass & 2 ? CUBLAS_OP_T : CUBLAS_OP_N, m,
-            n + flaw("long"), k, &alpha, a, CUDA_R_16BF, flaw("stride") ? m : 8, b,
+            n + one_if_flaw("long"), k, &alpha, a, CUDA_R_16BF, flaw("stride") ? m : 8, b,
             flaw("types") ? CUDA_R_32F : CUDA_R_16BF, 8, &beta, flaw("in_place") ? (void *)a : c,
             CUDA_R_32F, m, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
     }

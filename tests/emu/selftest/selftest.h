@@ -13,15 +13,29 @@ inline std::map<std::string, void (*)()> cases;
 inline std::string chosen_flaw;
 inline cudaStream_t stream;
 
+// Returns a value so that it can initialize a static variable, and thus run before main.
+inline bool add_case(const char *name, void (*run)()) {
+    cases[name] = run;
+    return true;
+}
+
 #define CASE(name)                                                                                 \
     static void case_##name();                                                                     \
-    static const bool has_##name = (cases[#name] = case_##name);                                   \
+    static const bool has_##name = add_case(#name, case_##name);                                   \
     static void case_##name()
 
 inline bool flaw(const char *name) { return chosen_flaw == name; }
 
-#define EXPECT(condition)                                                                          \
-    ((condition) ? (void)0 : (fprintf(stderr, "wrong result: %s\n", #condition), _Exit(1)))
+// A flaw adds this to a size or an address to make it wrong by one.
+inline int one_if_flaw(const char *name) { return flaw(name) ? 1 : 0; }
+
+inline void expect(bool holds, const char *condition) {
+    if (holds) return;
+    fprintf(stderr, "wrong result: %s\n", condition);
+    _Exit(1);
+}
+
+#define EXPECT(condition) expect((condition), #condition)
 #define OK(call) EXPECT((call) == 0)
 
 inline cudaStream_t new_stream() {

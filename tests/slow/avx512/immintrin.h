@@ -32,8 +32,10 @@ static inline __m512i _mm512_permutexvar_epi16(__m512i index, __m512i a) {
 static inline Sixteen model_of_vdpbf16ps(Sixteen sum, Sixteen a, Sixteen b) {
     for (int part = 1; part >= 0; part--) {
         __m512i x = {0}, y = {0};
-        for (int i = 0; i < 32; i += 2)
-            x[i + 1] = ((__m512i)a)[i + part], y[i + 1] = ((__m512i)b)[i + part];
+        for (int i = 0; i < 32; i += 2) {
+            x[i + 1] = ((__m512i)a)[i + part];
+            y[i + 1] = ((__m512i)b)[i + part];
+        }
         for (int i = 0; i < 16; i++)
             sum[i] = fmaf(flushed(((Sixteen)x)[i]), flushed(((Sixteen)y)[i]), flushed(sum[i]));
     }
