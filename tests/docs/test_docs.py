@@ -59,18 +59,11 @@ def test_the_answers_of_the_exercises():
         assert round(max(value) if isinstance(value, list) else value, 2) == float(answer), flags
 
 
-def test_the_readme_gives_the_size_of_the_program():
-    def lines(*patterns):
-        paths = {path for pattern in patterns for path in ROOT.glob(pattern)}
-        return sum(
-            p.read_text().count("\n") for p in paths if p.suffix in (".c", ".h", ".cu", ".cuh")
-        )
-
-    core = lines("train.c", "model/*", "attention/*")
-    folders = ("run", "data", "model", "attention", "backend")
-    whole = lines("train.c", *(f"{folder}/**/*" for folder in folders))
-    stated = re.findall(r"about\s([\d,]+)\slines", page("README.md"))
-    assert [int(n.replace(",", "")) for n in stated] == pytest.approx([core, whole], rel=0.05)
+def test_the_readme_maps_every_folder_of_the_trainer():
+    rows = "".join(re.findall(r"^\| `.*", page("README.md"), re.MULTILINE))
+    for top in ("run", "model", "attention", "data", "backend"):
+        for folder in {path.parent for path in ROOT.glob(f"{top}/*/*.[ch]")} | {ROOT / top}:
+            assert f"`{folder.relative_to(ROOT)}/`" in rows
 
 
 def test_the_patch_that_changes_the_model_applies():
