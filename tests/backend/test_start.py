@@ -86,7 +86,7 @@ def test_a_first_exchange_that_hangs_names_what_to_try(text, transfer):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("place", ["stuck", "cudaMemcpyAsync", "cublasGemmEx", "launch"])
 def test_a_gpu_that_is_stuck_in_compute_ends_the_run(text, ranks, place):
-    """A kernel never ends, or the host spins in a call. The 25th of each lies beside no transfer."""
+    """A kernel never ends, or the host spins in a call. The 25th is beside no transfer."""
     env = {"EMU_FAIL": f"{place}:{ranks - 1}:25", "EMU_SPIN": str(int(place != "stuck"))}
     flags = f"{SHORT} --data {text} --timeout 1"
     line = refused(flags, "emu", ranks, status=1, env=env, timeout=30)

@@ -24,12 +24,15 @@ extern cudaError_t lasting_error;      // once the device has failed, so does ev
 int architecture();                    // the compute capability, as in 86 or 90
 size_t block_shared_limit();           // in bytes, as GPUs of that capability have it
 cudaError_t report(cudaError_t error); // keeps it for cudaGetLastError
+inline cudaError_t report_failure() {
+    return report(lasting_error ? lasting_error : cudaErrorLaunchFailure);
+}
 
 // Opens a call that returns `error` when EMU_FAIL says so, and holds the device until it returns.
 #define EMU_CALL(error)                                                                            \
     std::lock_guard<std::recursive_mutex> held(emu::hold_device());                                \
     if (emu::lasting_error || emu::injected(__func__)) return error
-#define CUDA_CALL EMU_CALL(emu::report(emu::lasting_error ?: cudaErrorLaunchFailure))
+#define CUDA_CALL EMU_CALL(emu::report_failure())
 
 // ---- memory.cpp ----
 

@@ -258,7 +258,7 @@ static void run_grid(dim3 grid, size_t shared_bytes) {
 
 void launch(cudaStream_t stream, const void *kernel, dim3 grid, int block_threads,
             size_t shared_bytes, std::function<void()> thread_body) {
-    EMU_CALL((void)report(lasting_error ?: cudaErrorLaunchFailure));
+    EMU_CALL((void)report_failure());
     if (injected("trap")) lasting_error = cudaErrorIllegalAddress;
     if (injected("ecc")) lasting_error = cudaErrorECCUncorrectable;
     if (injected("stuck")) return enqueue_endless(stream);

@@ -102,8 +102,8 @@ def test_harder_data_is_not_taken_for_damage(tmp_path, harder, lr, status):
 
 
 def test_windows_on_which_all_are_worse_than_random_decide_nothing(tmp_path):
-    """The windows after the last step have a letter that no checkpoint has seen."""
-    (tmp_path / "text.txt").write_bytes(b"a" * 32 * 200 + b"b" * 32 * 2 + b"z" * 32 * 100)
+    """Both checkpoints are sure that b follows a, and in the windows after them it never does."""
+    (tmp_path / "text.txt").write_bytes(b"ab" * 16 * 203 + b"a" * 32 * 100)
     flags = f"{TINY} --data {tmp_path}/text.txt --no-shuffle --steps 202 --warmup 0 {rate(3e-2)}"
     console = train(f"{flags} --save-every 200 --keep 1 --out {tmp_path}/out").stdout
     assert steps_in(tmp_path / "out") == [200, 202] and "not shown to be as good" in console
