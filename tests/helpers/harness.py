@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -95,3 +96,13 @@ def script(argv, status, **options):
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done.stdout + done.stderr
+
+
+def passes(program, arguments, backend, ranks=1):
+    """Runs a C test, and returns the hash of all that rank 0 computed."""
+    # glibc then fills new memory with -1.7e38, so that a read of what was never written shows.
+    dirty = {"MALLOC_PERTURB_": "1"}
+    output = run(f"tests/{program}", arguments, backend, ranks, env=dirty).stdout
+    summary = re.search(r"^([1-9]\d*) cases, 0 failed .* hash (\w+)$", output, re.MULTILINE)
+    assert summary, output
+    return summary[2]
