@@ -414,7 +414,7 @@ static int read_text(uint8_t *text, int most, const char *path) {
     FILE *file = fopen(path, "rb");
     require(file != NULL, "cannot open TEXT; give the path of a text file");
     int size = 0;
-    for (int c, count = 1; size < most && (c = getc(file)) != EOF; count++) {
+    for (int c = getc(file), count = 1; size < most && c != EOF; c = getc(file), count++) {
         if (c == '\n' && size > 0 && text[size - 1] == '\r') size--;
         text[size++] = c;
         if (count == 3 && size == 3 && !memcmp(text, "\xef\xbb\xbf", 3)) size = 0;

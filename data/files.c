@@ -57,7 +57,7 @@ static void add_tree(Search *s, char *root) {
     const char *flag = s->flag;
     FTS *tree = fts_open((char *[]){root, NULL}, FTS_LOGICAL | FTS_NOCHDIR, NULL);
     if (!tree) unreadable(flag, root, errno);
-    for (FTSENT *entry; (entry = fts_read(tree));) {
+    for (FTSENT *entry = fts_read(tree); entry; entry = fts_read(tree)) {
         const char *path = entry->fts_path;
         bool hidden = entry->fts_level > 0 && entry->fts_name[0] == '.';
         s->any |= !hidden && entry->fts_info != FTS_D && entry->fts_info != FTS_DP;

@@ -66,8 +66,10 @@ const char *file_read(Bytes *part, struct stat *status, const char *path, int64_
     if (file < 0) return strerror(errno);
     size_t done = 0;
     ssize_t some;
-    while ((some = pread(file, part->data + done, part->size - done, offset + done)) > 0)
-        done += some;
+    do {
+        some = pread(file, part->data + done, part->size - done, offset + done);
+        if (some > 0) done += some;
+    } while (some > 0);
     const char *error = os_problem(some < 0 || fstat(file, status));
     part->size = done;
     close(file);
@@ -92,8 +94,11 @@ const char *file_checksum(uint64_t *sum, const char *path) {
     if (!file) return strerror(errno);
     static uint8_t block[1 << 20];
     *sum = 0;
-    for (size_t at = 0, size; (size = fread(block, 1, sizeof block, file)); at += size)
+    for (size_t at = 0; !feof(file) && !ferror(file);) {
+        size_t size = fread(block, 1, sizeof block, file);
         *sum += checksum((Bytes){block, size}, at / 8);
+        at += size;
+    }
     const char *error = os_problem(ferror(file));
     fclose(file);
     return error;

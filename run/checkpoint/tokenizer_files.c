@@ -26,11 +26,12 @@ Paths model_files(const char *folder) {
     Paths names = {0};
     for (int i = 0; i < COUNT(places); i++) {
         DIR *place = opendir(path_in(folder, places[i]).text);
-        for (struct dirent *entry; place && (entry = readdir(place));)
+        if (!place) continue;
+        for (struct dirent *entry = readdir(place); entry; entry = readdir(place))
             if (fnmatch("@(.|..|" TEMPLATES ")", entry->d_name, FNM_EXTMATCH))
                 APPEND(names.paths, names.count) =
                     strdup(text_of("%s%s", places[i], entry->d_name).text);
-        if (place) closedir(place);
+        closedir(place);
     }
     return names;
 }
@@ -137,7 +138,7 @@ static uint64_t token_hash(const char *name, int id, bool added, int doc_token) 
 const char *vocabulary_fingerprint(uint64_t *sum, const char *folder, int doc_token) {
     Bytes text;
     const char *error = read_whole(&text, path_in(folder, "tokenizer.json").text), *name;
-    for (char *c = (char *)text.data; (c = strchr(c, '\\')) && c[1]; c += 2)
+    for (char *c = strchr((char *)text.data, '\\'); c && c[1]; c = strchr(c + 2, '\\'))
         if (!strncmp(c, "\\u0000", 6)) memset(c + 2, 'f', 4); // no key may hold a NUL
     json_t *root = NULL, *added = json_object(), *value;
     error = error ?: object_parse(&root, text);

@@ -83,8 +83,8 @@ void folder_link_latest(const Folder *f) {
 void folder_prune(Folder *f) {
     if (!f->has_saved) return;
     Health *h = &f->health;
-    Checkpoint *c;
-    while ((c = health_next_to_remove(h, f->keep))) {
+    for (Checkpoint *c = health_next_to_remove(h, f->keep); c;
+         c = health_next_to_remove(h, f->keep)) {
         Text path = in_out(f, step_name(c->step).text), scratch = in_out(f, ".partial");
         c->removable = checkpoint_is_ours(path.text, c->step); // a file may have been added to it
         if (!c->removable) continue;

@@ -16,8 +16,9 @@ LogContents log_read(const char *path, int saved_step, Health *health) {
     FILE *file = fopen(path, "r");
     char *line = NULL;
     size_t capacity = 0;
-    ssize_t length;
-    while (file && (length = getline(&line, &capacity, file)) > 0) {
+    while (file) {
+        ssize_t length = getline(&line, &capacity, file);
+        if (length <= 0) break;
         json_t *record = json_loadb(line, length, 0, NULL), *step = json_object_get(record, "step");
         log.foreign |= !is_ours(record, line, length);
         if (step) log.last_step = json_integer_value(step);

@@ -243,7 +243,7 @@ static void print_help(const char *program) {
 
 json_t *flags_parse(int argc, char **argv) {
     json_t *given = json_object();
-    for (char **words = argv + 1; words < argv + argc;) words = take_flag(given, words);
+    for (char **words = argv + 1; argc > 0 && *words;) words = take_flag(given, words);
     bool help = json_object_get(given, "help"), version = json_object_get(given, "version");
     if (version) say("context.c %s (%s)", VERSION, backend.name);
     if (help) print_help(argv[0]);

@@ -7,8 +7,9 @@ static bool is_better_lead(const Tokens *t, const Tokens *lead) {
 }
 
 static void sum_up_training_data(Sources *s) {
+    bool has_tokenizer = s->lead && s->lead->origin.fingerprint > BYTES_FINGERPRINT;
     for (const Tokens *t = s->streams; t < s->streams + s->train_count; t++) {
-        if (s->lead->origin.fingerprint > BYTES_FINGERPRINT && !t->origin.fingerprint)
+        if (has_tokenizer && !t->origin.fingerprint)
             say("notice: nothing shows that --data %s is of the tokenizer of %s",
                 quoted(t->name).text, quoted(s->lead->name).text);
         s->tokens += t->count;
