@@ -25,7 +25,7 @@ typedef struct {
 // Scores `count` windows of a mix. If a signal cuts that short, the result has no bins.
 Losses evaluate(Model *m, Inputs *in, Mix mix, int64_t first, int count);
 Validation validate(Model *m, Inputs *in);
-double mean_loss(const Losses *losses, int first_bin, int end_bin); // NaN if they have no target
+double mean_loss(const Losses *v, int first_bin, int end_bin); // NaN if they have no target
 
 // ---- sample.c ----
 

@@ -66,21 +66,23 @@ static void record(Settings *s, const char *key, Policy policy, const char *labe
     json_object_set_new(s->labels[policy], key, json_string(label));
 }
 
-Settings settings_of(const Options *o, const Sources *in, const Split *split) {
+Settings settings_of(const Options *o, const Sources *sources, const Split *split) {
     const Config *c = &o->work.config;
     Settings s = {json_object(), {json_object(), json_object(), json_object()}, NULL};
-    record(&s, "data_tokens", FIXED, "the token count of --data", json_integer(in->tokens));
-    record(&s, "data_hash", FIXED, "the hash of --data", hash_json(in->hash));
-    if (!o->init || in->pretrained.folder == o->init) // not if a checkpoint stands in for --init
+    record(&s, "data_tokens", FIXED, "the token count of --data", json_integer(sources->tokens));
+    record(&s, "data_hash", FIXED, "the hash of --data", hash_json(sources->hash));
+    if (!o->init ||
+        sources->pretrained.folder == o->init) // not if a checkpoint stands in for --init
         record(&s, "init_hash", FIXED, "the hash of the weights of --init",
-               o->init ? hash_json(in->pretrained.hash) : json_null());
+               o->init ? hash_json(sources->pretrained.hash) : json_null());
     for (const Flag *f = FLAGS; f->help; f++)
         if (f->name && f->policy != UNRECORDED)
             record(&s, setting_key(f).text, f->policy == ONE_START ? FREE : f->policy,
                    text_of("--%s", f->name).text, value_json(o, f));
     record(&s, "given", FREE, "", given_json(o));
     record(&s, "directory", FREE, "", path_json(getcwd((char[PATH_MAX]){""}, PATH_MAX) ?: ""));
-    record(&s, "token_ids", FREE, "", json_boolean(in->tokens && !tokens_are_bytes(in->lead)));
+    record(&s, "token_ids", FREE, "",
+           json_boolean(sources->tokens && !tokens_are_bytes(sources->lead)));
     record(&s, "model_type", FIXED, "model_type of --init",
            c->family == LLAMA ? json_null() : json_string(FAMILIES[c->family].type));
     record(&s, "sliding_window", FIXED, "sliding_window of --init",
