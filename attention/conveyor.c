@@ -1,7 +1,7 @@
 #include "attention/conveyor.h"
 
-// Nothing is copied within a rank: only the index moves. Arrivals fill the slots from the last one
-// down, so `own` may be the first slots themselves.
+// A shard that is on this rank already is not copied: only its index moves. Shards that arrive fill
+// the slots from the last one down, so `own` may lie in the first slots.
 void *conveyor_shard(const Conveyor *c, int j, int step) {
     int n = c->split->held_shards, i = j - step;
     if (i >= 0 || c->split->ring.size == 1) return (char *)c->own + (i + n) % n * c->bytes;

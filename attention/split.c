@@ -75,7 +75,8 @@ static Layout deal(const SplitRequest *request, int shards, int slices_per_shard
         if (request->doc_token != NO_DOCUMENTS) layout.chunk = MIN(layout.chunk, DOCUMENT_CHUNK);
         if (request->chunk) layout.chunk = request->chunk;
     }
-    // The last lap of the deal starts at one end or the other, so one of these is the fullest.
+    // Chunks are dealt to the shards back and forth. The last, partial round starts at the first or
+    // the last shard, so one of those two has the most rows.
     int rows = MAX(layout_rows_before(&layout, 0, layout.seq_len),
                    layout_rows_before(&layout, shards - 1, layout.seq_len));
     layout.shard_rows = round_up(rows, ROW_MULTIPLE * slices_per_shard);

@@ -85,12 +85,15 @@ const char *trace_write(const char *path) {
     mine = host_resize(mine, most, 1);
     char *all = ranks_gather(mine, most, ALL_HOSTS);
     FILE *file = world.rank == 0 ? fopen(path, "w") : NULL;
+    bool failed = world.rank == 0 && !file;
     if (file) {
-        fprintf(file, "{\"traceEvents\":[%s", all + 1);
+        fprintf(file, "{\"traceEvents\":[%s", all + 1); // without the first comma
         for (int rank = 1; rank < world.size; rank++) fputs(all + rank * most, file);
         fputs("\n]}\n", file);
+        failed = ferror(file);
+        if (fclose(file)) failed = true;
     }
-    const char *error = os_problem(file ? ferror(file) | fclose(file) : world.rank == 0);
+    const char *error = os_problem(failed);
     free(mine);
     free(sizes);
     free(all);

@@ -211,7 +211,8 @@ static const char *parse_raw(TokenFormat *format, Bytes start, int64_t size, Tok
     return NULL;
 }
 
-// Told by the suffix, by two lines that each open an object, or by one that is longer than `start`.
+// A file is JSON Lines if its suffix says so, if its first two lines each start an object, or if
+// the first does and runs past the bytes that were read.
 static bool is_json_lines(Bytes start, const char *name) {
     if (has_suffix(name, ".jsonl") || has_suffix(name, ".ndjson")) return true;
     char text[SNIFF_BYTES + 1] = "";

@@ -57,9 +57,9 @@ double mix_shares(Mix mix) {
     return sum;
 }
 
-// Of the first n windows, the first half of the sources has had its share of n, rounded down. Each
-// half deals out its turns likewise, so a source is off by less than a window for each halving.
-// A resumed run relies on this order too.
+// Cuts the sources into two groups. Of the first n windows, floor(n * its share) come from the
+// first group. Each group is cut likewise, and each level of that adds an error of less than one
+// window. A resumed run relies on this order too.
 const Windows *mix_pick(Mix mix, int64_t *n) {
     if (mix.count == 1) return mix.sources;
     Mix first = {mix.sources, mix.count / 2},

@@ -111,7 +111,7 @@ void run_start(Run *r, int argc, char **argv) {
     // 3. Open the model and the data.
     const Sources sources = sources_open(&asked.data, resumed.model_folder);
 
-    // 4. Settle everything. A plan ends here.
+    // 4. Settle everything: the options, the windows, the split and the folder. A plan ends here.
     const Options *o = options_settle(&asked, &sources);
     r->options = o;
     r->inputs = inputs_open(&sources, &o->data, &o->work, o->plan.ranks);

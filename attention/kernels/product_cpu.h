@@ -6,7 +6,7 @@ enum {
     STRIP = 3 * PANEL,       // queries whose scores, [KEYS][STRIP], stay in the first-level cache
     KEYS = 96,               // packed at once, for all those queries
     QUERIES = 1056,          // packed at once
-    KEY_RUN = 2 * TILE_ROWS, // the run of pair_up where a sum is over keys; else it is PANEL
+    KEY_RUN = 2 * TILE_ROWS, // keys that pair_up pairs at once; other sums take PANEL terms
 };
 _Static_assert(STRIP % TILE_ROWS == 0 && KEYS % KEY_RUN == 0 && QUERIES % STRIP == 0, "");
 
@@ -64,7 +64,7 @@ NEVER_INLINE void dot_rows(float *s, const float *k, const float *q_t, Extent e)
 // rubbish in the rest of its last tile's rows.
 NEVER_INLINE void add_to_queries(float *sum, const float *p, const float *v, Extent e) {
     IN_PRECISION(paired)
-    for (int j = 0, run = TILE_ROWS << paired; j < e.wide; j += PANEL)
+    for (int j = 0, run = paired ? KEY_RUN : TILE_ROWS; j < e.wide; j += PANEL)
         product(sum + j * QUERIES, PANEL,
                 (Strided){p, .row = 1, .col = STRIP, run * STRIP, run, paired}, v + j * KEYS,
                 e.queries, e.keys, true, sum + j * QUERIES + STRIP * PANEL);

@@ -36,9 +36,9 @@ void for_each_query_stretch(const BackwardArgs &g, Block b, F f) {
 // tickets, all those that a block waits for have started.
 DEVICE int draw_ticket(const BackwardArgs &g) { return atomicAdd(g.counters, 1); }
 
-// The tiles that a block visits, if these queries see its keys. A tile counts on every block from
-// its first key to its last, even where one lies in a gap between its spans. So an empty span of
-// queries may still round out to a tile.
+// The tiles of queries that a block must visit, given the queries that see its keys. A tile waits
+// for a turn of every block between its first key and its last. So a block visits it even if it
+// lies in a gap between the tile's spans, where no query sees it.
 template <int M>
 DEVICE Span query_tiles(const Launch &l, Span queries) {
     if (queries.lo == l.stretch.hi) return {0, 0};

@@ -30,9 +30,11 @@ static inline Vec vec_pair(Vec upper, Vec lower) {
 }
 #endif
 
-// Where each lane of x holds 2 `parts`, part 0 is its upper bf16 and part 1 its lower one.
+// With 2 `parts`, each lane of x holds two bf16: returns the upper one (part 0) or the lower as a
+// float. With 1, returns x.
 static inline Vec part_of(Vec x, int part, int parts) {
-    return parts == 1 ? x : (Vec)(part ? (Bits)x << 16 : (Bits)x & 0xffff0000);
+    if (parts == 1) return x;
+    return (Vec)(part ? (Bits)x << 16 : (Bits)x & 0xffff0000);
 }
 
 // Pairs the halves of each `run` floats of x[count]: a b c d becomes (a,c) (b,d), and two unused

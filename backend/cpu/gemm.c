@@ -7,9 +7,11 @@
 enum {
     DEPTH = 256, // b is packed [DEPTH][COLS] at a time, which stays in the second-level cache
     COLS = 384,
-    HEIGHT = DEPTH + 1,   // of its panels, so that they start in different sets of the cache
-    ROWS = 3 * LINE,      // of a transposed a, packed at once: whole tiles, and whole cache lines
-    WIDTH = DEPTH + LINE, // of the rows of any other a, for the same reason as HEIGHT
+    ROWS = 3 * LINE, // of a transposed a, packed at once: whole tiles, and whole cache lines
+    // A packed panel of b has a spare row, and a packed row of a has a spare line, so that
+    // neighbours start in different sets of the cache.
+    HEIGHT = DEPTH + 1,
+    WIDTH = DEPTH + LINE,
 };
 _Static_assert(COLS % PANEL == 0 && ROWS % TILE_ROWS == 0 && DEPTH % LINE == 0, "");
 
@@ -85,9 +87,9 @@ NEVER_INLINE void any_tile(float *c, size_t c_step, float beta, const float *a, 
         down.paired = paired;
         along.paired = paired;
         if (by_columns)
-            tile(c, c_step, beta, down, b, depth >> paired, w);
+            tile(c, c_step, beta, down, b, paired ? depth / 2 : depth, w);
         else
-            tile(c, c_step, beta, along, b, depth >> paired, w);
+            tile(c, c_step, beta, along, b, paired ? depth / 2 : depth, w);
     }
 }
 
@@ -143,7 +145,8 @@ static void block(View c, float beta, View a, View b) {
 
 void device_gemm(Matrix c, float beta, Matrix a, Matrix b) {
     int m = c.rows, n = c.cols, k = a.cols;
-    // Every block packs its own inputs, so there are as few as keep nine threads in ten at work.
+    // Each block packs its inputs again, so take the fewest blocks that keep 90% of the threads
+    // busy.
     int down = 1, across = ceil_div(n, COLS);
     while (down * across < 0.9 * round_up(down * across, omp_get_max_threads())) {
         if (m / down >= n / across)

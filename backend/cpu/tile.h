@@ -71,7 +71,8 @@ ALWAYS_INLINE void multiply(Vec sum[TILE_ROWS][PANEL_VECS], Strided a, const flo
 #ifdef __AVX512F__
                 if (DOT_OF_PAIRS && a.paired)
                     __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(to[v]) : "v"(x), "v"(y[v]));
-                // A load within an FMA costs a load and saves an instruction. One in three is best.
+                // An FMA that reads memory saves an instruction, but adds a load. Doing so in every
+                // third row is fastest.
                 else if (!a.paired && i % 3 == 2)
                     __asm__ volatile("vfmadd231ps %2%{1to16%}, %1, %0"
                                      : "+v"(to[v])

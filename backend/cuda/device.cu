@@ -155,7 +155,7 @@ void *device_alloc_host(size_t bytes) {
 
 void follow(cudaStream_t stream, cudaStream_t other) {
     CUDA(cudaEventRecord(event, other));
-    CUDA(cudaStreamWaitEvent(stream, event, 0)); // for this record of it, whatever comes later
+    CUDA(cudaStreamWaitEvent(stream, event, 0)); // as it is now, so it can be recorded again
 }
 
 void device_copy_start(void *device, void *host, size_t bytes, bool to_host) {

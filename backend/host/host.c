@@ -22,7 +22,8 @@ void *host_append(void *array_pointer, int *count, size_t size) {
     memcpy(&array, array_pointer, sizeof array);
     if ((*count & (*count - 1)) == 0) array = host_resize(array, 2 * (size_t)*count, size);
     memcpy(array_pointer, &array, sizeof array);
-    return array + (*count)++ * size;
+    (*count)++;
+    return array + (*count - 1) * size;
 }
 
 Text text_of(const char *format, ...) {

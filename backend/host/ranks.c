@@ -72,7 +72,8 @@ static void call_the_roll(void) {
     crash("ended by SIGTERM: another rank died, or the job was cancelled");
 }
 
-// Now and then a rank that advances tells rank 0 so, which tells all ranks, and their waits go on.
+// A rank that makes progress tells rank 0, which tells the others, so that their --timeout
+// restarts.
 static void keep_timeout(void) {
     static double told_at;
     bool heard = false;

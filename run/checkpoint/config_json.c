@@ -109,10 +109,10 @@ static const char *parse_rope(Rope *rope, const json_t *object, int context) {
     }
     const json_t *type = field(group, "rope_type") ?: field(group, "type");
     RopeScaling scaling = ROPE_PLAIN;
-    while (type && strcmp(text(type), ROPE_NAMES[scaling]) != 0)
-        if (++scaling == ROPE_COUNT)
-            return problem("rope_type is %s, but only default, linear, llama3 and yarn work",
-                           show(type).text);
+    while (type && scaling < ROPE_COUNT && strcmp(text(type), ROPE_NAMES[scaling]) != 0) scaling++;
+    if (scaling == ROPE_COUNT)
+        return problem("rope_type is %s, but only default, linear, llama3 and yarn work",
+                       show(type).text);
 
     double theta = POSITIVE(field(group, "rope_theta") ? group : object, "rope_theta", 10000);
     int original = WHOLE(field(object, ORIGINAL) ? object : group, ORIGINAL, context, INT_MAX);
@@ -162,10 +162,11 @@ static const char *parse_window(Config *c, const json_t *object) {
 const char *config_from_json(Config *c, json_t *object) {
     *c = (Config){0};
     const json_t *type = field(object, "model_type");
-    while (strcmp(text(type), FAMILIES[c->family].type) != 0)
-        if (++c->family == FAMILY_COUNT)
-            return problem("model_type is %s, but only llama, mistral, qwen2 and qwen3 work",
-                           show(type).text);
+    while (c->family < FAMILY_COUNT && strcmp(text(type), FAMILIES[c->family].type) != 0)
+        c->family++;
+    if (c->family == FAMILY_COUNT)
+        return problem("model_type is %s, but only llama, mistral, qwen2 and qwen3 work",
+                       show(type).text);
     const char *error = check_features(object, c->family);
     for (int i = 0; i < SIZE_COUNT; i++) {
         int *size = &c->sizes[i], usual = 0, worked_out = 0;

@@ -136,7 +136,8 @@ static Text positions_text(const Split *s) {
     for (int row = 0, runs = 0; row < s->rows; row++) {
         long long first = split_position(s, row), last = first;
         if (first > end) continue; // padding
-        if (runs++ == 4) return text_of("%s ...", list.text);
+        if (runs == 4) return text_of("%s ...", list.text);
+        runs++;
         for (; row + 1 < s->rows && last < end && split_position(s, row + 1) == last + 1; row++)
             last++;
         list = text_of("%s %lld%s", list.text, first, text_if(last > first, "-%lld", last));

@@ -98,8 +98,9 @@ static json_t *merge_flags(const json_t *saved, json_t *typed, int ranks) {
     json_t *kept = flags_of(saved, typed);
     if (number(saved, "ranks") != ranks) {
         for (int i = 0; i < COUNT(of_the_split); i++) json_object_del(kept, of_the_split[i]);
-        // Under --bitwise the layout decides the bits, so it stays.
-        if (!json_object_get(joined(kept, typed), "bitwise")) json_object_del(kept, "layout");
+        // In a --bitwise run the layout decides the bits, so it stays.
+        const json_t *bitwise = json_object_get(saved, "bitwise");
+        if (!bitwise || json_is_null(bitwise)) json_object_del(kept, "layout");
     }
     if (json_object_get(typed, "steps")) json_object_del(kept, "epochs");
     if (json_object_get(typed, "epochs")) json_object_del(kept, "steps");

@@ -25,7 +25,7 @@ typedef struct {
     json_t *flags;            // those that were typed, and those that the run had
     json_t *settings;         // of that run, or NULL if there is none
     const char *checkpoint;   // its newest, on rank 0; or NULL
-    const char *model_folder; // to read in place of --init, which it may be; NULL without --init
+    const char *model_folder; // --init, or the checkpoint if that stands in for it; or NULL
 } Resumed;
 
 Resumed resume_merge(json_t *typed); // collective; without --resume, the flags stay as they are

@@ -171,7 +171,7 @@ static void settle_model(Options *o, const Config *loaded, int data_vocab) {
     Config *c = &o->work.config;
     if (!loaded && !c->kv_heads && c->heads) c->kv_heads = gcd(preset->kv_heads, c->heads);
     for (int i = 0; i < SIZE_COUNT; i++) {
-        c->sizes[i] = c->sizes[i] ?: preset->sizes[i] ?: base->sizes[i];
+        if (!c->sizes[i]) c->sizes[i] = preset->sizes[i] ?: base->sizes[i];
         if (loaded && c->sizes[i] != loaded->sizes[i])
             refuse("%s %d%s contradicts the model in %s, which has %d; leave the flag out",
                    SIZES[i].flag, c->sizes[i], o->preset < 0 ? "" : " (or its value in --model)",

@@ -1,7 +1,8 @@
 // Opens the model and the data that a run is given, and checks that they belong together.
 #include "run/setup/setup.h"
 
-// Conversations bring a chat template. Failing those, the lead is a stream with a fingerprint.
+// The lead supplies the tokenizer. It is a stream of conversations, for their chat template, or
+// else the first stream with a fingerprint.
 static bool is_better_lead(const Tokens *t, const Tokens *lead) {
     return !lead || t->chat_file || (t->origin.fingerprint && !lead->origin.fingerprint);
 }
@@ -29,8 +30,8 @@ Sources sources_open(const DataFlags *flags, const char *model_folder) {
             *t = tokens_open("--val-data", flags->val.list[i - s.train_count], flags->token_type);
         for (int other = 0; other < i; other++) tokens_check_pair(&s.streams[other], t);
         tokenizer_check(&s.pretrained, t);
-        if (s.train_count && i >= s.train_count)
-            continue; // validation data shapes no model that trains
+        // Validation data decides the vocabulary and the tokenizer only if there is no --data.
+        if (s.train_count && i >= s.train_count) continue;
         s.vocab = MAX(s.vocab, tokens_vocab(t));
         if (is_better_lead(t, s.lead)) s.lead = t;
     }

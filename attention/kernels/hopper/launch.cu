@@ -45,7 +45,7 @@ constexpr size_t MOST_SHARED_BYTES = 227 << 10;
 
 template <int D>
 static void forward(float *out, float *lse, Block b) {
-    constexpr Tuning T = TUNINGS[TUNING][D == 128];
+    constexpr Tuning T = TUNINGS[TUNING][D == 64 ? 0 : 1];
     using Shared = Forward<D, T.consumers, T.keys, T.stages>;
     static_assert(sizeof(Shared) <= MOST_SHARED_BYTES && T.stages > 1);
     ForwardMaps maps = {map_of(b.q, b.rows, b.h.heads, D, Shared::QUERIES),
@@ -58,7 +58,7 @@ static void forward(float *out, float *lse, Block b) {
 
 template <int D>
 static void backward(BackwardArgs g, Block b) {
-    constexpr Tuning T = TUNINGS[TUNING][D == 128];
+    constexpr Tuning T = TUNINGS[TUNING][D == 64 ? 0 : 1];
     using Shared = Backward<D, T.queries, T.query_stages, T.dq_stages>;
     static_assert(sizeof(Shared) <= MOST_SHARED_BYTES);
     auto by_query = [&](auto *array) {
