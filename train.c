@@ -45,15 +45,12 @@ static Step train_step(Run *r, int64_t first) {
 }
 
 static void train(Run *r) {
-    const Options *o = r->options;
+    run_make_up_validation(r);
     while (r->step < r->last_step) {
         if (r->trace && r->step + 1 == r->last_step) trace_start();
-        Step step = train_step(r, (int64_t)r->step * o->work.batch);
+        Step step = train_step(r, (int64_t)r->step * r->options->work.batch);
         trace_stop();
-        if (every(o->val_every, r->step) || r->step == o->work.schedule.steps)
-            step.val = validate(&r->model, &r->inputs);
-        run_end_step(r, &step); // logs, and may save or stop
-        free(step.val.sets);
+        run_end_step(r, &step); // validates, logs, and may save or stop
     }
 }
 

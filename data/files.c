@@ -7,8 +7,9 @@
 #include "data/tokens.h"
 
 static NORETURN void unreadable(const char *flag, const char *path, int error_number) {
-    refuse("%s %s cannot be read: %s; check the path and its permissions", flag, path,
-           strerror(error_number));
+    refuse("%s %s cannot be read: %s; check the path and its permissions%s", flag, path,
+           strerror(error_number),
+           text_if(!strcmp(flag, "--val-data"), ", or give --val-data none"));
 }
 
 typedef struct {
@@ -22,9 +23,9 @@ typedef struct {
 
 bool belongs_to_run(const char *path) {
     const char *name = basename(path);
-    return !fnmatch(
-               "@(run.json|?(old-)log?(-+([0-9])).jsonl|latest|step-+([0-9])|diverged-+([0-9]))",
-               name, FNM_EXTMATCH) &&
+    return !fnmatch("@(run.json|?(old-)log?(-+([0-9])).jsonl|latest|step-+([0-9])|diverged-+([0-9])"
+                    "|tensorboard|needle.@(json|svg))",
+                    name, FNM_EXTMATCH) &&
            path_exists(text_of("%.*s.lock", (int)(name - path), path).text);
 }
 

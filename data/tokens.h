@@ -7,7 +7,7 @@
 // Expands globs, and folders with their subfolders but without hidden names, indexes or what a run
 // wrote. Returns the names in bytewise order, for the caller to free. Refuses an empty folder.
 Paths files_find(const char *flag, Paths given);
-bool belongs_to_run(const char *path); // is it a run's log, settings or checkpoint?
+bool belongs_to_run(const char *path); // did a run, or a tool for runs, write it there?
 Text path_beside(const char *path, const char *suffix, const char *other); // "" without the suffix
 
 // ---- tokens.c ----

@@ -19,8 +19,9 @@ static NORETURN void stop_for_signal(const Run *r) {
 
 static void save(Run *r) {
     const Workload *work = &r->options->work;
-    folder_save(&r->folder, &(Snapshot){r->step, &r->model.params, &work->config,
-                                        work->split.seq_len, &r->source, r->settings.values});
+    folder_save(&r->folder,
+                &(Snapshot){r->step, &r->model.params, &work->config, work->split.seq_len,
+                            &r->source, r->settings.values, r->unvalidated});
     r->saved_at = seconds_now();
 }
 
@@ -37,39 +38,78 @@ void run_check_inputs(Run *r) {
     ranks_agree();
 }
 
+// Signals and clocks differ between ranks, so they vote.
+static bool is_save_due(const Run *r) {
+    int save_every = r->options->save_every;
+    bool overdue = !save_every && ranks_any(seconds_now() - r->saved_at > SAVE_SECONDS);
+    return overdue || r->step == r->last_step || every(save_every, r->step);
+}
+
+// Ends the run if the validation could not read its data, or a signal cut it short. A resume then
+// makes it up.
+static void end_validation(Run *r, Validation val) {
+    free(val.sets);
+    run_check_inputs(r);
+    if (!val.stopped) return;
+    if (r->step) say("notice: a signal cut the validation of step %d short", r->step);
+    save(r);
+    folder_prune(&r->folder);
+    stop_for_signal(r);
+}
+
+// A validation may take long, so a step that is due to be saved is saved before it.
 void run_end_step(Run *r, const Step *step) {
     const Options *o = r->options;
-    report_step(step, o->work.schedule.steps, r->placement.device.peak_flops * world.size);
-    report_validation(&step->val);
-    folder_log(&r->folder, step);
-    // Signals and clocks differ between ranks, so they vote.
-    bool stop = ranks_any(ranks_stop_signal()), last = r->step == r->last_step;
-    bool overdue = !o->save_every && ranks_any(seconds_now() - r->saved_at > SAVE_SECONDS);
-    if (stop || overdue || last || every(o->save_every, r->step)) save(r);
+    int steps = o->work.schedule.steps;
+    bool validates = r->inputs.val.count && (every(o->val_every, r->step) || r->step == steps);
+    bool save_due = is_save_due(r), last = r->step == r->last_step;
+    json_t *line = log_line(step);
+    Validation val = {0};
+    if (validates) {
+        r->unvalidated = line;
+        if (save_due) save(r);
+        val = validate(&r->model, &r->inputs);
+    }
+    report_step(step, &val.all, steps, r->placement.device.peak_flops * world.size);
+    report_validation(&val);
+    folder_log(&r->folder, line, &val);
+    if (validates) end_validation(r, val);
+    r->unvalidated = NULL;
+    json_decref(line);
+
+    bool stop = ranks_any(ranks_stop_signal());
+    if (stop || save_due) save(r);
     if (!stop) judge_crowded_folder(r);
     folder_prune(&r->folder);
-    if (step->val.all.bins) run_check_inputs(r);
-    if (step->val.stopped) say("notice: a signal cut the validation of step %d short", r->step);
-    if (stop && (!last || step->val.stopped)) stop_for_signal(r);
+    if (stop && !last) stop_for_signal(r);
     if (last) judge_last_checkpoint(r);
+}
+
+static Validation validate_and_report(Run *r) {
+    double start = seconds_now();
+    Validation val = validate(&r->model, &r->inputs);
+    const Losses *all = &val.all;
+    if (all->bins && !ranks_any(r->inputs.unread.text[0]))
+        say("step %d | val loss %.4f | %.0f tokens/s", r->step, mean_loss(all, 0, all->bins),
+            (double)all->windows * val.seq_len / (seconds_now() - start));
+    report_validation(&val);
+    return val;
+}
+
+void run_make_up_validation(Run *r) {
+    if (!ranks_any(r->folder.unvalidated)) return;
+    Validation val = validate_and_report(r);
+    folder_log(&r->folder, r->folder.unvalidated, &val);
+    end_validation(r, val);
 }
 
 void run_without_steps(Run *r) {
     if (r->trace) trace_start();
-    double start = seconds_now();
-    Step step = {.val = validate(&r->model, &r->inputs)};
+    Validation val = validate_and_report(r);
     trace_stop();
-    if (step.val.stopped) stop_for_signal(r);
     run_check_inputs(r);
-    const Losses *all = &step.val.all;
-    if (all->bins) {
-        say("step 0 | val loss %.4f | %.0f tokens/s", mean_loss(all, 0, all->bins),
-            (double)all->windows * step.val.seq_len / (seconds_now() - start));
-        report_validation(&step.val);
-        folder_log(&r->folder, &step);
-    }
-    free(step.val.sets);
-    ranks_agree();
+    if (val.all.bins) folder_log(&r->folder, log_line(&(Step){0}), &val);
+    end_validation(r, val);
 }
 
 // Names a step's first eight windows, each by its number within its source.

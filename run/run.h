@@ -17,6 +17,7 @@ typedef struct {
     Model model;
     Memory state, pinned, work; // the model's
     int step;                   // the weights are those after this many steps
+    json_t *unvalidated;        // that step's line of the log, until it has been validated
     double saved_at;
 } Run;
 
@@ -30,7 +31,8 @@ void run_start(Run *r, int argc, char **argv);
 // ---- run.c: when a run saves, and how it ends ----
 
 void run_check_inputs(Run *r); // if a window could not be read, saves the run and ends it
-void run_end_step(Run *r, const Step *step);
+void run_end_step(Run *r, const Step *step); // validates, logs, and may save or stop
+void run_make_up_validation(Run *r);         // if that of the resumed step was cut short
 void run_without_steps(Run *r);
 NORETURN void run_diverged(Run *r, int64_t first_window);
 NORETURN void run_finish(Run *r); // after a sample, if one is asked for

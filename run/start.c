@@ -1,6 +1,7 @@
 // How a run starts. run_start, at the end of this file, has the five steps.
 #include <unistd.h>
 
+#include "backend/host/watchdog.h"
 #include "run/run.h"
 
 // Refuses a --trace that cannot be written, or that would overwrite anything but an earlier trace.
@@ -19,32 +20,21 @@ static void check_trace_path(const char *path) {
     file_unmap(old);
 }
 
-// Rank 0 takes what checkpoints will inherit now, since those files may be gone by the first save.
-static void gather_inheritance(Run *r, Sources sources, const Split *split,
-                               const char *checkpoint) {
-    const Options *o = r->options;
-    int seq_len = o->work.split.seq_len;
-    if (o->init) {
-        Params shapes = params_describe(&o->work.config, split->fsdp);
-        pretrained_keep(&sources.pretrained, &shapes, seq_len);
-        params_free(&shapes);
-    }
-    if (sources.tokens && (!o->init || sources.lead->chat_file)) // for its template and end tokens
-        tokenizer_adopt(&sources.pretrained, sources.lead, checkpoint, seq_len);
-    r->source = sources.pretrained;
-    r->settings = settings_of(o, &sources, split);
+static bool is_finished(const Run *r) {
+    return !ranks_any(r->folder.unvalidated) && r->step > 0 && r->step >= r->last_step;
 }
 
-static bool is_finished(const Run *r) { return r->step > 0 && r->step >= r->last_step; }
-
 // Takes the folder of --out, and finds the steps that are left. Nothing in it changes yet.
-static void claim_folder(Run *r, const Sources *sources, const Split *split,
-                         const char *checkpoint) {
+static void claim_folder(Run *r, Sources sources, const Split *split, const char *checkpoint) {
     const Options *o = r->options;
     const char *out = o->out.path;
     int steps = o->work.schedule.steps;
-    r->source = sources->pretrained;
-    if (out && world.rank == 0) gather_inheritance(r, *sources, split, checkpoint);
+    if (out && world.rank == 0) {
+        r->settings = settings_of(o, &sources, split);
+        tokenizer_keep(&sources, checkpoint,
+                       o->work.split.seq_len); // it may be gone by the first save
+    }
+    r->source = sources.pretrained;
     r->folder = folder_open(o->out, &r->settings);
     r->step = r->folder.saved_step;
     r->last_step = MIN(o->stop_after ?: steps, steps);
@@ -55,7 +45,7 @@ static void claim_folder(Run *r, const Sources *sources, const Split *split,
         say("notice: --resume found no checkpoint in %s, so the run starts afresh",
             quoted(out).text);
     if (!is_finished(r)) {
-        r->trace = o->trace;
+        if (r->step < r->last_step || !steps) r->trace = o->trace;
         if (r->trace && world.rank == 0) check_trace_path(r->trace);
         return;
     }
@@ -73,13 +63,13 @@ static void load_model(Run *r, Split split) {
     r->work = (Memory){.allocate = true};
     r->pinned = (Memory){.allocate = true, .pinned = true};
     model_reserve_state(m, &r->state, &r->pinned);
-    model_reserve_work(m, &r->work, &r->pinned);
     if (r->step > 0)
         checkpoint_load(&m->params, folder_checkpoint(o->out.path, r->step).text);
     else if (o->init)
         pretrained_load_weights(&m->params, &r->source);
     else
         params_randomize(&m->params, o->data.seed);
+    model_reserve_work(m, &r->work, &r->pinned); // only now, since loading maps whole files
 }
 
 // Only now that nothing can refuse the run does it write to its folder.
@@ -92,6 +82,7 @@ static void begin(Run *r) {
     if (r->step > 0 && world.rank == 0) resume_note_rate(schedule, r->settings.saved, r->step);
     if (o->out.path && schedule->steps) ranks_be_patient();
     report_start(&o->work, &r->inputs, &r->model.split, &r->placement, o->out.path);
+    if (r->step > 0) say("resuming from step %d", r->step);
     if (!schedule->steps && !o->init)
         say("notice: the weights are random; --init DIR loads a model");
     r->saved_at = seconds_now();
@@ -99,6 +90,7 @@ static void begin(Run *r) {
 
 // Each step returns a value that nothing changes later.
 void run_start(Run *r, int argc, char **argv) {
+    watchdog_set(flags_timeout(argc, argv), NULL);
     ranks_start();
 
     // 1. Parse the flags.
@@ -106,10 +98,10 @@ void run_start(Run *r, int argc, char **argv) {
 
     // 2. Merge those of the run that is resumed.
     const Resumed resumed = resume_merge(typed);
-    const Options asked = options_asked(resumed.flags, resumed.settings);
+    const Options asked = options_asked(&resumed);
 
     // 3. Open the model and the data.
-    const Sources sources = sources_open(&asked.data, resumed.model_folder);
+    const Sources sources = sources_open(&asked.data, &resumed, asked.work.schedule.steps);
 
     // 4. Settle everything: the options, the windows, the split and the folder. A plan ends here.
     const Options *o = options_settle(&asked, &sources);
@@ -119,7 +111,7 @@ void run_start(Run *r, int argc, char **argv) {
     if (o->plan.ranks) plan_print(o->work, o->plan, o->memory, r->inputs.data);
     ranks_refuse_other_launchers();
     const Split split = split_make(&o->work.split, o->work.config.kv_heads, world.size, world.rank);
-    claim_folder(r, &sources, &split, resumed.checkpoint);
+    claim_folder(r, sources, &split, resumed.checkpoint);
 
     // 5. Fit it in memory.
     r->placement = devices_open(o, &split);

@@ -58,7 +58,10 @@ Device device_open(int threads) {
     return device;
 }
 
-size_t device_free_bytes(void) { return host_free_bytes(); }
+// Each thread maps a stack, an arena of malloc and its scratch, little of which it ever touches.
+size_t device_free_bytes(void) {
+    return host_free_bytes((size_t)omp_get_max_threads() * (100 << 20));
+}
 
 void *device_alloc(size_t bytes) {
     enum { HUGE_PAGE = 2 << 20 };

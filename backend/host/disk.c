@@ -198,6 +198,12 @@ const char *object_append(FILE *file, json_t *object) {
     return os_problem(fflush(file) || ferror(file));
 }
 
+json_int_t whole_value(const json_t *value) {
+    double x = json_real_value(value);
+    return json_is_real(value) && x == floor(x) && fabs(x) < 0x1p62 ? (json_int_t)x
+                                                                    : json_integer_value(value);
+}
+
 json_t *hash_json(uint64_t hash) { return json_sprintf("%016" PRIx64, hash); }
 
 Text show(const json_t *value) {

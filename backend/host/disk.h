@@ -43,5 +43,6 @@ const char *remove_folder(const char *path); // like rm -rf
 
 // The sum of random_bits(word, index) over 8-byte words. A change to one word always changes it.
 uint64_t checksum(Bytes bytes, uint64_t first_index);
-json_t *hash_json(uint64_t hash); // as 16 hex digits, which no JSON reader rounds
-Text show(const json_t *value);   // for a message; a missing value looks like null
+json_int_t whole_value(const json_t *value); // of 8 or 8.0; 0 for anything but a whole number
+json_t *hash_json(uint64_t hash);            // as 16 hex digits, which no JSON reader rounds
+Text show(const json_t *value);              // for a message; a missing value looks like null

@@ -1,6 +1,8 @@
 #include <ctype.h>
 #include <errno.h>
+#include <fnmatch.h>
 #include <stdarg.h>
+#include <sys/resource.h>
 
 #include "backend/host/ranks.h"
 
@@ -97,27 +99,52 @@ double system_number(const char *path, const char *key, double otherwise) {
     return value;
 }
 
+// How each version of control groups names its folder, its limit, and the memory in use.
+typedef struct {
+    const char *root, *limit, *used;
+} Groups;
+
 // A container or a batch job may have a limit of its own, on its control group or one above it.
-static double free_in_group(char *group) {
+static double free_in_group(Groups g, char *group) {
     double room = 1e18;
     for (char *end = strchr(group, '\n'); end; end = strrchr(group, '/')) {
         *end = 0;
-        double limit = system_number(text_of("/sys/fs/cgroup%s/memory.max", group).text, "", 1e18);
-        double used =
-            system_number(text_of("/sys/fs/cgroup%s/memory.stat", group).text, "anon ", 0);
+        double limit = system_number(text_of("%s%s/%s", g.root, group, g.limit).text, "", 1e18);
+        double used = system_number(text_of("%s%s/memory.stat", g.root, group).text, g.used, 0);
         room = fmin(room, limit - used);
     }
     return room;
 }
 
-size_t host_free_bytes(void) {
-    double room = 1024 * system_number("/proc/meminfo", "MemAvailable:", 1e12);
-    char line[400];
+static double free_in_groups(void) {
+    const Groups first = {"/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss "};
+    const Groups second = {"/sys/fs/cgroup", "memory.max", "anon "};
+    double room = 1e18;
+    char line[PATH_MAX];
     FILE *groups = fopen("/proc/self/cgroup", "r");
-    while (groups && fgets(line, sizeof line, groups))
-        if (!strncmp(line, "0::", 3)) room = fmin(room, free_in_group(line + 3));
+    while (groups && fgets(line, sizeof line, groups)) {
+        if (!strncmp(line, "0::", 3))
+            room = fmin(room, free_in_group(second, line + 3));
+        else if (!fnmatch("+([0-9]):?(*,)memory?(,*):/*", line, FNM_EXTMATCH))
+            room = fmin(room, free_in_group(first, strchr(line, '/')));
+    }
     if (groups) fclose(groups);
-    return fmax(room, 0);
+    return room;
+}
+
+// What a limit of ulimit leaves to this process.
+static double free_under(int resource, const char *used) {
+    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+    getrlimit(resource, &limit);
+    return limit.rlim_cur - 1024 * system_number("/proc/self/status", used, 0);
+}
+
+size_t host_free_bytes(size_t still_to_map) {
+    double shared =
+        fmin(1024 * system_number("/proc/meminfo", "MemAvailable:", 1e12), free_in_groups());
+    double own =
+        fmin(free_under(RLIMIT_AS, "VmSize:"), free_under(RLIMIT_DATA, "VmData:")) - still_to_map;
+    return fmax(fmin(shared, own * world.host_size), 0);
 }
 
 const char *prepare_command(void) {

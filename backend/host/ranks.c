@@ -104,16 +104,34 @@ static void *watch(void *unused) {
     return unused;
 }
 
+// The watchdog's thread cannot run beside MPI's start or end, so an alarm limits those.
+static void give_up(int number) {
+    (void)number;
+    const char *message = ending ? "error: another rank did not end within --timeout\n"
+                                 : "error: another rank did not start within --timeout; check that "
+                                   "mpirun can reach every host\n";
+    (void)!write(STDERR_FILENO, message, strlen(message));
+    _exit(1);
+}
+
+static void limit_to_timeout(int extra_seconds) {
+    signal(SIGALRM, give_up);
+    if (watchdog_seconds() > 0) alarm(watchdog_seconds() + extra_seconds);
+}
+
 void ranks_start(void) {
     // A closed stream's number would go to the next file, which would then get what is printed.
     for (int stream = 0; stream <= 2; stream++)
         if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR);
     signal(SIGUSR1, on_signal);
+    signal(SIGUSR2, on_signal);
     if (!getenv("OMPI_COMM_WORLD_SIZE") && !getenv("PMIX_RANK") && !getenv("PMI_RANK")) {
         // Without a launcher, start no daemon, and make no folder that other such runs would share.
         setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
         setenv("OMPI_MCA_orte_create_session_dirs", "0", 0);
     }
+    // The lowest rank gives up first, so that there is one error.
+    limit_to_timeout(2 + 2 * strtol(getenv("OMPI_COMM_WORLD_RANK") ?: "0", NULL, 10));
     int level;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &level);
     MPI_Comm_rank(MPI_COMM_WORLD, &world.rank);
@@ -123,6 +141,7 @@ void ranks_start(void) {
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
     MPI_Comm_rank(host, &world.host_rank);
     MPI_Comm_size(host, &world.host_size);
+    alarm(0);
     gethostname(world.host, sizeof world.host - 1);
 
     if (level < MPI_THREAD_MULTIPLE) crash("this MPI lacks MPI_THREAD_MULTIPLE; use Open MPI");
@@ -144,13 +163,6 @@ void ranks_refuse_other_launchers(void) {
     }
 }
 
-static void give_up_ending(int number) {
-    static const char message[] = "error: another rank did not end within --timeout\n";
-    (void)number;
-    (void)!write(STDERR_FILENO, message, sizeof message - 1);
-    _exit(1);
-}
-
 void ranks_exit(int status) {
     if (status == 0 && (fflush(stdout) || ferror(stdout))) {
         fputs("error: some output is lost: standard output is closed, or its disk is full\n",
@@ -160,9 +172,7 @@ void ranks_exit(int status) {
     if (started) {
         ending = true;
         pthread_join(watcher, NULL);
-        // This waits for every rank too, but no other thread may use MPI beside it.
-        signal(SIGALRM, give_up_ending);
-        if (watchdog_seconds() > 0) alarm(watchdog_seconds() + 10);
+        limit_to_timeout(10); // this waits for every rank too
         MPI_Finalize();
     }
     exit(status);

@@ -37,7 +37,8 @@ NORETURN void ranks_crash(const char *message); // waits for nobody; status 1
 void say_line(const char *line); // whole and flushed, from rank 0 only
 #define say(...) say_line(text_of(__VA_ARGS__).text)
 
-// SIGUSR1 and SIGTERM ask the run to stop, and SIGTERM ends it after half a second. A run with
-// something to save calls ranks_be_patient, which lifts that limit and adds SIGHUP and SIGPIPE.
+// SIGUSR1, SIGUSR2 and SIGTERM ask the run to stop, and SIGTERM ends it after half a second. A run
+// with something to save calls ranks_be_patient, which lifts that limit and adds SIGHUP and
+// SIGPIPE.
 int ranks_stop_signal(void); // the last that this rank had, or 0
 void ranks_be_patient(void);

@@ -1,7 +1,5 @@
 #include "run/checkpoint/checkpoint.h"
 
-#include "run/checkpoint/safetensors.h"
-
 enum { FORMAT_VERSION = 1 };
 
 #define CHECKSUMS "checksums.json"
@@ -27,8 +25,8 @@ static const char *write_checksums(const char *folder) {
 const char *checkpoint_save(const char *folder, const Snapshot *s, const char *error) {
     for (State state = MASTER; state < STATE_COUNT; state++)
         error = safetensors_save(path_in(folder, ARRAYS[state]).text, s->params, state, error);
-    json_t *state = json_pack("{s:i, s:i, s:O}", "format_version", FORMAT_VERSION, "step", s->step,
-                              "settings", s->settings);
+    json_t *state = json_pack("{s:i, s:i, s:O, s:O*}", "format_version", FORMAT_VERSION, "step",
+                              s->step, "settings", s->settings, "unvalidated", s->unvalidated);
     error = error ?: model_export(folder, s) ?: object_write(path_in(folder, STATE).text, state);
     json_decref(state);
     return error ?: write_checksums(folder) ?: sync_folder(folder);
@@ -51,7 +49,15 @@ const char *checkpoint_settings(json_t **settings, const char *folder, int step)
     return error;
 }
 
-const char *checkpoint_verify(json_t **settings, const char *folder, int step) {
+json_t *checkpoint_unvalidated(const char *folder) {
+    json_t *state;
+    object_read(&state, path_in(folder, STATE).text);
+    json_t *line = json_incref(json_object_get(state, "unvalidated"));
+    json_decref(state);
+    return line;
+}
+
+const char *checkpoint_verify(json_t **settings, const char *folder, int step, bool arrays) {
     const char *error = checkpoint_settings(settings, folder, step), *name;
     if (error) return error;
     json_t *sums, *expected;
@@ -60,6 +66,7 @@ const char *checkpoint_verify(json_t **settings, const char *folder, int step) {
     for (int i = 0; i < COUNT(needed) && !error; i++)
         if (!json_object_get(sums, needed[i])) error = problem("it lacks %s", needed[i]);
     if (error) error = problem(CHECKSUMS " is damaged: %s", error);
+    for (int i = 0; i < STATE_COUNT && !arrays; i++) json_object_del(sums, ARRAYS[i]);
     json_object_foreach(sums, name, expected) {
         if (error) break;
         uint64_t sum = 0;

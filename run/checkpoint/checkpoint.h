@@ -1,7 +1,6 @@
 // Models on disk. Rank 0 touches the files. Functions that return text return NULL or a problem.
 #pragma once
-#include "backend/host/disk.h"
-#include "model/params.h"
+#include "run/checkpoint/safetensors.h"
 
 // ---- config_json.c: the config.json of transformers, versions 4 and 5 ----
 
@@ -9,6 +8,7 @@
 const char *config_from_json(Config *config, json_t *object);
 // The fields of `source`, which is the config.json of --init or NULL, under those of `config`.
 json_t *config_to_json(const Config *config, const json_t *source, int seq_len);
+int config_context(const Config *config, const json_t *object); // the length that it is made for
 json_t *rope_scaling_json(const Rope *rope);
 json_t *rope_unknown_keys(const json_t *object); // of its scaling, with their values; or NULL
 
@@ -22,32 +22,50 @@ typedef struct {
 Paths model_files(const char *folder); // all names in it, and in its folder of chat templates
 bool holds_tokenizer(const char *folder);
 // Reads a folder's files into memory, with any length limit raised to seq_len, or refuses them.
-TokenizerFile *tokenizer_files_read(const char *folder, int seq_len);
+// generation_config.json comes from a folder of its own.
+TokenizerFile *tokenizer_files_read(const char *folder, const char *generation_folder, int seq_len);
 const char *tokenizer_files_write(const TokenizerFile *files, const char *folder);
 void raise_limits(json_t *config, int seq_len);
 
-// The fingerprint that prepare.py would record for the folder's tokenizer.json.
-const char *vocabulary_fingerprint(uint64_t *sum, const char *folder, int doc_token);
+// The tokens of a tokenizer.json, each as an object from names to ids.
+typedef struct {
+    json_t *all, *added;
+} Vocabulary;
+const char *vocabulary_read(Vocabulary *v, const char *folder); // leaves NULLs after a problem
+void vocabulary_free(Vocabulary v);
+uint64_t vocabulary_fingerprint(Vocabulary v, int doc_token); // as prepare.py records it
+uint64_t chat_template_hash(const char *folder);
 
 // ---- huggingface.c: the folders that transformers reads and writes ----
+
+// The rows of the embedding, or of the head, that start at its mean row.
+typedef struct {
+    float *mean; // [dim], or NULL if there are none
+    bool *fresh; // [rows]
+} FreshRows;
 
 // The model that a run starts from. A new model's is {0}.
 typedef struct {
     const char *folder;
     Config config;
+    int context;       // the length that it is made for
+    int rows;          // of its embedding, once that has room for any new tokens
+    int64_t next_seed; // one more than that of the run whose checkpoint it is, or else 0
     bool has_tokenizer;
     bool trained_on_ids; // on rank 0: it is a checkpoint of a run on token ids, and not on bytes
     // Rank 0 holds what each checkpoint copies from this model, so a save does not need the folder.
     json_t *json; // config.json
     TokenizerFile *tokenizer_files;
     json_t *generation; // the generation_config.json of a tokenizer that came with the data
-    uint64_t hash;      // of a sample of the weights
+    FreshRows fresh[2]; // in the embedding, and in a head of its own
 } Pretrained;
 
-bool holds_model(const char *folder);           // a config and weights
-Pretrained pretrained_open(const char *folder); // collective; reads only the config
-void pretrained_keep(Pretrained *source, const Params *params, int seq_len); // on rank 0
-void pretrained_load_weights(Params *params, const Pretrained *source);      // collective
+bool holds_model(const char *folder); // a config and weights
+// Collective, and reads only the config. A resume needs none of the weights.
+Pretrained pretrained_open(const char *folder, bool resumes);
+Safetensors pretrained_weights(const Pretrained *source); // or refuses tensors that do not suit
+uint64_t pretrained_hash(const Pretrained *source);       // of a sample of the weights
+void pretrained_load_weights(Params *params, const Pretrained *source); // collective
 
 // All that goes into a checkpoint.
 typedef struct {
@@ -57,15 +75,25 @@ typedef struct {
     int seq_len;
     const Pretrained *source;
     json_t *settings;
+    json_t *unvalidated; // the step's line of the log, if its validation is still to come; or NULL
 } Snapshot;
 const char *model_export(const char *folder, const Snapshot *s); // all but the weights
+
+// ---- fresh_rows.c: rows for tokens that the model has never been trained on ----
+
+// On rank 0: marks the rows past the stored ones, and those of `suspects`, an object from names to
+// ids, that are almost zero. Returns the latter as such an object.
+json_t *fresh_rows_find(Pretrained *source, json_t *suspects);
+void fresh_rows_write(Params *params, const Pretrained *source); // collective, and only once
 
 // ---- checkpoint.c: such a folder, with what a resume needs ----
 
 // Collective. A rank that comes with an `error`, or meets one, writes no more, and returns it. But
 // it still takes part in the transfers, so that no other rank is left waiting.
 const char *checkpoint_save(const char *folder, const Snapshot *s, const char *error);
-const char *checkpoint_verify(json_t **settings, const char *folder, int step); // reads every byte
-void checkpoint_load(Params *params, const char *folder);                       // collective
+// Reads every byte, or without `arrays` only the small files.
+const char *checkpoint_verify(json_t **settings, const char *folder, int step, bool arrays);
+void checkpoint_load(Params *params, const char *folder);                         // collective
 const char *checkpoint_settings(json_t **settings, const char *folder, int step); // only those
+json_t *checkpoint_unvalidated(const char *folder);    // as in its Snapshot
 bool checkpoint_is_ours(const char *folder, int step); // this program's, with no link or added file

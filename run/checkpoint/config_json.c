@@ -50,7 +50,7 @@ static const char *check_features(const json_t *object, FamilyName family) {
 
 // These two keep the first problem in *error. A fallback of 0 means that the field is required.
 static int whole(const char **error, const char *key, const json_t *value, int fallback, int max) {
-    json_int_t n = value ? json_integer_value(value) : fallback;
+    json_int_t n = value ? whole_value(value) : fallback;
     if (n >= 1 && n <= max) return n;
     if (!*error)
         *error = problem("%s is %s, but must be a whole number from 1 to %d", key,
@@ -70,8 +70,16 @@ static double positive(const char **error, const char *key, const json_t *value,
 #define POSITIVE(object, key, fallback) positive(&error, key, field(object, key), fallback)
 
 static int context_of(const json_t *object, FamilyName family) {
-    json_int_t stated = json_integer_value(field(object, "max_position_embeddings"));
+    json_int_t stated = whole_value(field(object, "max_position_embeddings"));
     return stated > 0 ? MIN(stated, INT_MAX) : DEFAULTS[family].context;
+}
+
+// Some configs with a scaling leave max_position_embeddings at the original context.
+int config_context(const Config *c, const json_t *object) {
+    const Rope *r = &c->rope;
+    bool stretches = r->scaling == ROPE_YARN || r->scaling == ROPE_LINEAR;
+    double reach = stretches ? MIN(r->factor * r->original_context, INT_MAX) : 0;
+    return MAX(context_of(object, c->family), reach);
 }
 
 // Here 0 counts as missing too.
@@ -118,7 +126,9 @@ static const char *parse_rope(Rope *rope, const json_t *object, int context) {
     int original = WHOLE(field(object, ORIGINAL) ? object : group, ORIGINAL, context, INT_MAX);
     double implied = scaling == ROPE_YARN ? (double)context / original : 0;
     *rope = rope_scaled(theta, scaling, scaling ? POSITIVE(group, "factor", implied) : 1, original);
-    if (scaling == ROPE_LLAMA3) {
+    if (scaling == ROPE_LINEAR && !error && !field(object, ORIGINAL) && !field(group, ORIGINAL)) {
+        rope->original_context = MAX(1, MIN(round(context / rope->factor), INT_MAX));
+    } else if (scaling == ROPE_LLAMA3) {
         rope->slow = POSITIVE(group, "low_freq_factor", 0);
         rope->fast = POSITIVE(group, "high_freq_factor", 0);
         if (!error && rope->fast <= rope->slow)
@@ -144,7 +154,7 @@ static const char *parse_window(Config *c, const json_t *object) {
         return NULL;
     const json_t *types = field(object, "layer_types"), *full = field(object, "max_window_layers");
     int sliding = 0;
-    json_int_t first_sliding = full ? json_integer_value(full) : 28;
+    json_int_t first_sliding = full ? whole_value(full) : 28;
     for (int l = 0; l < c->layers; l++) {
         bool listed = !strcmp(text(json_array_get(types, l)), "sliding_attention");
         if (types ? listed : !qwen || l >= first_sliding) sliding++;

@@ -1,5 +1,4 @@
 #include "run/checkpoint/checkpoint.h"
-#include "run/checkpoint/safetensors.h"
 
 #define WEIGHTS "model.safetensors"
 #define INDEX "model.safetensors.index.json"
@@ -22,32 +21,54 @@ static json_t *read_object(const char *folder, const char *name) {
     return object;
 }
 
-Pretrained pretrained_open(const char *folder) {
+// transformers loads the file that this field names, whatever else the folder holds.
+static void refuse_other_weights(const char *folder, const json_t *config) {
+    const json_t *named = json_object_get(config, "transformers_weights");
+    const char *ours = holds(folder, WEIGHTS) || !holds(folder, INDEX) ? WEIGHTS : INDEX;
+    if (named && !json_is_null(named) && strcmp(json_string_value(named) ?: "", ours) != 0)
+        check(problem("transformers_weights names %s, but this program reads %s; in a copy of the "
+                      "folder, keep only the weights that you mean, as " WEIGHTS " or " INDEX
+                      ", and remove that field",
+                      show(named).text, ours),
+              folder, "config.json");
+}
+
+static void read_description(Pretrained *s, bool resumes) {
+    const char *folder = s->folder;
+    if (!holds(folder, "."))
+        refuse("--init %s is no folder; for a model of the hub, first run: "
+               "hf download NAME --local-dir FOLDER",
+               folder);
+    if (!holds(folder, "config.json") && holds(folder, "latest"))
+        refuse("--init %s is a run, not a model; use --init %s", folder,
+               quoted(path_in(folder, "latest").text).text);
+    s->json = read_object(folder, "config.json");
+    check(config_from_json(&s->config, s->json), folder, "config.json");
+    if (!resumes) refuse_other_weights(folder, s->json);
+    json_t *unknown = rope_unknown_keys(s->json), *state;
+    if (json_object_size(unknown))
+        say("notice: as in transformers, %s in the model's RoPE scaling has no effect",
+            show(unknown).text);
+    s->context = config_context(&s->config, s->json);
+    s->has_tokenizer = holds_tokenizer(folder);
+    object_read(&state, path_in(folder, "state.json").text);
+    const json_t *settings = json_object_get(state, "settings"),
+                 *seed = json_object_get(settings, "seed");
+    s->trained_on_ids = json_is_true(json_object_get(settings, "token_ids"));
+    if (json_is_integer(seed))
+        s->next_seed = ((uint64_t)json_integer_value(seed) + 1) % (1ull << 53);
+    json_decref(state);
+    json_decref(unknown);
+}
+
+Pretrained pretrained_open(const char *folder, bool resumes) {
     Pretrained s = {.folder = folder};
-    if (world.rank == 0) {
-        if (!holds(folder, "."))
-            refuse("--init %s is no folder; for a model of the hub, first run: "
-                   "hf download NAME --local-dir FOLDER",
-                   folder);
-        if (!holds(folder, "config.json") && holds(folder, "latest"))
-            refuse("--init %s is a run, not a model; use --init %s", folder,
-                   quoted(path_in(folder, "latest").text).text);
-        s.json = read_object(folder, "config.json");
-        check(config_from_json(&s.config, s.json), folder, "config.json");
-        json_t *unknown = rope_unknown_keys(s.json);
-        if (json_object_size(unknown))
-            say("notice: as in transformers, %s in the model's RoPE scaling has no effect",
-                show(unknown).text);
-        s.has_tokenizer = holds_tokenizer(folder);
-        json_t *state;
-        object_read(&state, path_in(folder, "state.json").text);
-        s.trained_on_ids =
-            json_is_true(json_object_get(json_object_get(state, "settings"), "token_ids"));
-        json_decref(state);
-        json_decref(unknown);
-    }
+    if (world.rank == 0) read_description(&s, resumes);
     ranks_broadcast(&s.config, sizeof s.config);
+    ranks_broadcast(&s.context, sizeof s.context);
+    ranks_broadcast(&s.next_seed, sizeof s.next_seed);
     s.has_tokenizer = ranks_any(s.has_tokenizer);
+    s.rows = s.config.vocab;
     return s;
 }
 
@@ -72,14 +93,24 @@ static void open_parts(Safetensors *s, const char *folder, const char *index_nam
     json_decref(index);
 }
 
-// Some files repeat the embedding as the head, or give it only under that name.
+// Some files repeat the embedding as the head. In another dtype, the copy may be off by a rounding.
 static bool is_tied_copy(const Safetensors *s, const StoredTensor *t) {
+    static float ours[PIECE], theirs[PIECE];
     const StoredTensor *embedding = safetensors_find(s, "model.embed_tokens.weight");
-    bool same = !strcmp(t->name, "lm_head.weight") && t->bytes.size == embedding->bytes.size;
-    for (size_t at = 0; same && at < t->bytes.size; at += 1 << 22) {
-        same = !memcmp(t->bytes.data + at, embedding->bytes.data + at,
-                       MIN(t->bytes.size - at, 1 << 22));
+    bool same = !strcmp(t->name, "lm_head.weight") && t->rows == embedding->rows &&
+                t->cols == embedding->cols;
+    bool has_bf16 = t->dtype == DTYPE_BF16 || embedding->dtype == DTYPE_BF16;
+    float rounding = has_bf16 ? 0x1p-7f : 0x1p-10f, least = 0x1p-14f; // of a normal F16
+    if (t->dtype == embedding->dtype) rounding = 0;
+    for (size_t at = 0, size = t->rows * t->cols; same && at < size; at += PIECE) {
+        size_t count = MIN(size - at, PIECE);
+        safetensors_read(ours, embedding, at, count);
+        safetensors_read(theirs, t, at, count);
         safetensors_forget(s);
+        for (size_t i = 0; i < count; i++)
+            if (fabsf(ours[i] - theirs[i]) > rounding * fmaxf(fabsf(ours[i]), least) ||
+                isnan(theirs[i]))
+                same = false;
     }
     return same;
 }
@@ -102,8 +133,13 @@ static void refuse_strays(const Safetensors *s, const Params *params, const char
     free(used);
 }
 
-// Refuses a folder whose tensors are not exactly those of params.
-static Safetensors open_weights(const char *folder, const Params *params) {
+// The tensors that the model's files must hold, before any rows are added.
+static Params stored_shapes(const Pretrained *source) {
+    return params_describe(&source->config, (Group){.size = 1});
+}
+
+Safetensors pretrained_weights(const Pretrained *source) {
+    const char *folder = source->folder;
     Safetensors s = {0};
     if (holds(folder, WEIGHTS))
         check(safetensors_open(&s, path_in(folder, WEIGHTS).text), folder, WEIGHTS);
@@ -115,9 +151,11 @@ static Safetensors open_weights(const char *folder, const Params *params) {
                folder, WEIGHTS, INDEX);
     StoredTensor *head = safetensors_find(&s, "lm_head.weight");
     const char *embedding = "model.embed_tokens.weight";
-    if (params->tied && head && !safetensors_find(&s, embedding))
+    if (source->config.tied && head && !safetensors_find(&s, embedding)) // some give it only so
         snprintf(head->name, sizeof head->name, "%s", embedding);
-    refuse_strays(&s, params, folder);
+    Params shapes = stored_shapes(source);
+    refuse_strays(&s, &shapes, folder);
+    params_free(&shapes);
     return s;
 }
 
@@ -127,29 +165,35 @@ void pretrained_load_weights(Params *params, const Pretrained *source) {
         say("notice: token %s is pad_token_id, whose input embedding transformers would freeze; "
             "here nothing is padded, so it trains like any other",
             show(pad).text);
-    Safetensors s = world.rank == 0 ? open_weights(source->folder, params) : (Safetensors){0};
-    safetensors_load(params, MASTER, &s, source->folder, true);
+    Safetensors s = world.rank == 0 ? pretrained_weights(source) : (Safetensors){0};
+    Params shapes = stored_shapes(source), stored_part = *params;
+    stored_part.tensors = shapes.tensors;
+    safetensors_load(&stored_part, MASTER, &s, source->folder, true);
     safetensors_close(&s);
+    params_free(&shapes);
+    fresh_rows_write(params, source);
 }
 
-// ---- What a checkpoint inherits ----
-
 // The hash is of the first values of each tensor, whatever its dtype and its file.
-void pretrained_keep(Pretrained *source, const Params *params, int seq_len) {
-    const char *folder = source->folder;
-    Safetensors s = open_weights(folder, params);
-    for (int i = 0; i < params->tensor_count; i++) {
-        const StoredTensor *t = safetensors_require(&s, &params->tensors[i], folder);
+uint64_t pretrained_hash(const Pretrained *source) {
+    Safetensors s = pretrained_weights(source);
+    Params shapes = stored_shapes(source);
+    uint64_t hash = 0;
+    for (int i = 0; i < shapes.tensor_count; i++) {
+        const StoredTensor *t = safetensors_find(&s, shapes.tensors[i].name);
         float sample[1024];
         size_t count = MIN(t->rows * t->cols, COUNT(sample));
         safetensors_read(sample, t, 0, count);
         safetensors_forget(&s);
         Bytes bytes = {(uint8_t *)sample, count * sizeof(float)};
-        source->hash += checksum(bytes, checksum((Bytes){(uint8_t *)t->name, strlen(t->name)}, 0));
+        hash += checksum(bytes, checksum((Bytes){(uint8_t *)t->name, strlen(t->name)}, 0));
     }
+    params_free(&shapes);
     safetensors_close(&s);
-    source->tokenizer_files = tokenizer_files_read(folder, seq_len);
+    return hash;
 }
+
+// ---- What a checkpoint inherits ----
 
 const char *model_export(const char *folder, const Snapshot *s) {
     const Pretrained *source = s->source;

@@ -12,7 +12,7 @@
     "tiktoken"
 #define OTHERS                                                                                     \
     "tokenizer*.json|merges.txt|added_tokens.json|special_tokens_map.json|tokenization_*.py|"      \
-    "chat_template.*|" TEMPLATES "/*.jinja|generation_config.json"
+    "chat_template.*|" TEMPLATES "/*.jinja"
 #define LIMITS                                                                                     \
     "model_max_length|max_length|max_len|max_sequence_length|max_seq_len|max_seq_length|"          \
     "seq_length|n_positions"
@@ -62,8 +62,8 @@ void raise_limits(json_t *config, int seq_len) {
     const char *key;
     json_t *value;
     json_object_foreach(config, key, value) {
-        if (matches("@(" LIMITS ")", key) && json_is_integer(value))
-            json_integer_set(value, MAX(json_integer_value(value), seq_len));
+        if (matches("@(" LIMITS ")", key) && (json_is_integer(value) || whole_value(value)))
+            json_object_set_new(config, key, json_integer(MAX(whole_value(value), seq_len)));
     }
 }
 
@@ -95,18 +95,23 @@ static void raise_limits_in_text(Bytes *file, const char *name, int seq_len) {
 
 // ---- Keeping and writing ----
 
-TokenizerFile *tokenizer_files_read(const char *folder, int seq_len) {
+static TokenizerFile keep_file(const char *folder, const char *name, int seq_len) {
+    Bytes file;
+    const char *error = read_whole(&file, path_in(folder, name).text);
+    if (error) refuse("cannot use %s/%s: %s", folder, name, error);
+    raise_limits_in_text(&file, name, seq_len);
+    return (TokenizerFile){strdup(name), file};
+}
+
+TokenizerFile *tokenizer_files_read(const char *folder, const char *generation_folder,
+                                    int seq_len) {
     Paths names = model_files(folder);
-    TokenizerFile *files = host_alloc(names.count + 1, sizeof *files), *next = files;
-    for (int i = 0; i < names.count; i++) {
-        const char *name = names.paths[i];
-        if (!matches("@(" VOCABULARIES "|" OTHERS ")", name)) continue;
-        Bytes file;
-        const char *error = read_whole(&file, path_in(folder, name).text);
-        if (error) refuse("cannot use %s/%s: %s", folder, name, error);
-        raise_limits_in_text(&file, name, seq_len);
-        *next++ = (TokenizerFile){strdup(name), file};
-    }
+    TokenizerFile *files = host_alloc(names.count + 2, sizeof *files), *next = files;
+    for (int i = 0; i < names.count; i++)
+        if (matches("@(" VOCABULARIES "|" OTHERS ")", names.paths[i]))
+            *next++ = keep_file(folder, names.paths[i], seq_len);
+    if (path_exists(path_in(generation_folder, "generation_config.json").text))
+        *next = keep_file(generation_folder, "generation_config.json", seq_len);
     paths_free(names);
     return files;
 }
@@ -123,43 +128,74 @@ const char *tokenizer_files_write(const TokenizerFile *files, const char *folder
     return error;
 }
 
-// ---- The fingerprint, which docs/data.md defines ----
+// ---- What a tokenizer holds ----
 
-// Special tokens are left out, since chat models add and rename them. So are those named like
-// <this>, which a chat model may mark as special where its base model did not.
-static uint64_t token_hash(const char *name, int id, bool added, int doc_token) {
-    size_t size = strlen(name);
-    bool special = added || (size > 2 && name[0] == '<' && name[size - 1] == '>');
-    return special && id != doc_token
-               ? 0
-               : checksum((Bytes){(uint8_t *)name, size}, (uint64_t)id << 32);
-}
-
-const char *vocabulary_fingerprint(uint64_t *sum, const char *folder, int doc_token) {
+const char *vocabulary_read(Vocabulary *v, const char *folder) {
     Bytes text;
-    const char *error = read_whole(&text, path_in(folder, "tokenizer.json").text), *name;
+    const char *error = read_whole(&text, path_in(folder, "tokenizer.json").text);
     for (char *c = strchr((char *)text.data, '\\'); c && c[1]; c = strchr(c + 2, '\\'))
         if (!strncmp(c, "\\u0000", 6)) memset(c + 2, 'f', 4); // no key may hold a NUL
-    json_t *root = NULL, *added = json_object(), *value;
+    json_t *root = NULL, *token;
     error = error ?: object_parse(&root, text);
+    free(text.data);
     json_t *vocab = json_object_get(json_object_get(root, "model"), "vocab");
-    *sum = 0;
-    size_t i;
-    json_array_foreach(json_object_get(root, "added_tokens"), i, value) {
-        name = json_string_value(json_object_get(value, "content")) ?: "";
-        json_object_set(added, name, value);
-        *sum += token_hash(name, json_integer_value(json_object_get(value, "id")), true, doc_token);
-    }
-    json_object_foreach(vocab, name, value) {
-        if (!json_object_get(added, name))
-            *sum += token_hash(name, json_integer_value(value), false, doc_token);
-    }
-    json_array_foreach(vocab, i, value) { // a Unigram model's pairs of name and score
-        name = json_string_value(json_array_get(value, 0)) ?: "";
-        if (!json_object_get(added, name)) *sum += token_hash(name, i, false, doc_token);
+    *v = (Vocabulary){0};
+    if (vocab) {
+        *v = (Vocabulary){json_object(), json_object()};
+        size_t i;
+        json_object_update(v->all, vocab);
+        json_array_foreach(vocab, i, token) { // a Unigram model's pairs of name and score
+            json_object_set_new(v->all, json_string_value(json_array_get(token, 0)),
+                                json_integer(i));
+        }
+        json_array_foreach(json_object_get(root, "added_tokens"), i, token) {
+            const char *name = json_string_value(json_object_get(token, "content"));
+            json_object_set(v->added, name, json_object_get(token, "id"));
+        }
+        json_object_update(v->all, v->added);
     }
     json_decref(root);
-    json_decref(added);
-    free(text.data);
     return error || vocab ? error : "it has no vocabulary";
+}
+
+void vocabulary_free(Vocabulary v) {
+    json_decref(v.all);
+    json_decref(v.added);
+}
+
+// docs/data.md defines this. Added tokens are left out, since chat models add and rename them. So
+// are those named like <this>, which a chat model may mark as special where its base model did not.
+uint64_t vocabulary_fingerprint(Vocabulary v, int doc_token) {
+    uint64_t sum = 0;
+    const char *name;
+    json_t *value;
+    json_object_foreach(v.all, name, value) {
+        size_t size = strlen(name);
+        int id = json_integer_value(value);
+        bool bracketed = size > 2 && name[0] == '<' && name[size - 1] == '>';
+        if (id == doc_token || !(bracketed || json_object_get(v.added, name)))
+            sum += checksum((Bytes){(uint8_t *)name, size}, (uint64_t)id << 32);
+    }
+    return sum;
+}
+
+// As in transformers, a file of its own wins over the field of tokenizer_config.json.
+uint64_t chat_template_hash(const char *folder) {
+    Bytes text;
+    bool in_config = read_whole(&text, path_in(folder, "chat_template.jinja").text);
+    json_t *config = NULL;
+    if (in_config) {
+        free(text.data);
+        read_whole(&text, path_in(folder, "tokenizer_config.json").text);
+        config = json_loads((char *)text.data, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, NULL);
+    }
+    json_t *source = in_config ? json_incref(json_object_get(config, "chat_template"))
+                               : json_string_nocheck((char *)text.data);
+    char *written = json_dumps(source, JSON_ENCODE_ANY); // a text, or a list of named ones
+    uint64_t hash = written ? checksum((Bytes){(uint8_t *)written, strlen(written)}, 0) : 0;
+    free(written);
+    free(text.data);
+    json_decref(source);
+    json_decref(config);
+    return hash;
 }

@@ -10,7 +10,6 @@ typedef struct {
     int64_t tokens; // over all ranks, as is the next
     double flops;
     double seconds;
-    Validation val;
 } Step;
 
 // ---- report.c ----
@@ -20,7 +19,8 @@ void report_memory(Footprint f, Way w);
 // The banner. `out` is the run's folder, or NULL.
 void report_start(const Workload *work, const Inputs *in, const Split *split,
                   const Placement *placement, const char *out);
-void report_step(const Step *step, int all_steps, double peak_flops); // the peak of all ranks
+// `val` may have no bins, and the peak is that of all ranks.
+void report_step(const Step *step, const Losses *val, int all_steps, double peak_flops);
 void report_validation(const Validation *v);
 
 // ---- plan.c ----

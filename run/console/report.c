@@ -45,11 +45,12 @@ static void report_data(const Workload *work, const char *label, Mix mix, const 
     const Tokens *t = w->tokens;
     double share = w->share / mix_shares(mix),
            epochs = share * work->schedule.steps * work->batch / w->count;
-    say("%-8s %s%lld tokens in %d file%s (%s): %lld windows, %s%s%s%s", label,
+    say("%-8s %s%lld tokens in %d file%s (%s): %lld windows, %s%s%s%s%s", label,
         text_if(mix.count > 1, "%s: ", quoted(t->name).text), (long long)t->count, t->file_count,
         plural(t->file_count), format_describe(&t->files->format).text, (long long)w->count,
         w->shuffle ? "shuffled" : "in order",
         text_if(!w->picks, "; a share of %.3g%%, for %.3g epochs", 100 * share, epochs),
+        text_if(w->picks, "; %d %s scored", w->picked, w->picked == 1 ? "is" : "are"),
         text_if(t->target_share < 1, "; %.1f%% are targets", 100 * t->target_share),
         text_if(work->split.doc_token != NO_DOCUMENTS, "; mean context %.0f in documents",
                 mean_context(w, work->split.doc_token)));
@@ -102,10 +103,9 @@ static double usual_seconds(double latest) {
     return mean;
 }
 
-void report_step(const Step *step, int all_steps, double peak_flops) {
+void report_step(const Step *step, const Losses *val, int all_steps, double peak_flops) {
     long long left = llround(usual_seconds(step->seconds) * (all_steps - step->number));
     double rate = step->flops / step->seconds;
-    const Losses *val = &step->val.all;
     say("step %*d/%d | %s | grad norm %.3f | lr %.2e | %.0f tokens/s | %s FLOP/s%s | "
         "%lld:%02lld:%02lld left%s",
         snprintf(NULL, 0, "%d", all_steps), step->number, all_steps,

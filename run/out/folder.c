@@ -103,7 +103,8 @@ int folder_next_whole(const Folder *f, int step) {
     int next = 0;
     for (int i = 0; i < f->health.count && !next; i++) {
         int n = f->health.list[i].step;
-        if (n > step && !checkpoint_verify(NULL, folder_checkpoint(f->name, n).text, n)) next = n;
+        if (n > step && !checkpoint_verify(NULL, folder_checkpoint(f->name, n).text, n, true))
+            next = n;
     }
     ranks_broadcast(&next, sizeof next);
     return next;
@@ -178,12 +179,18 @@ static void check_contents(const Folder *f, bool resume, Settings *settings, Log
     settings_compare(settings, FIXED, f->name);
 }
 
-static void check_checkpoint(const Folder *f, Settings *settings, int step_before) {
+void folder_require_whole(json_t **settings, const char *out, int step, bool arrays) {
+    Text path = folder_checkpoint(out, step);
+    const char *error = checkpoint_verify(settings, path.text, step, arrays);
+    if (!error) return;
+    int count, *steps = list_steps(&count, out);
+    refuse("cannot resume %s: %s. Move that folder out of %s, and --resume will %s", path.text,
+           error, out, resume_from("fall back to", count > 1 ? steps[count - 2] : 0).text);
+}
+
+static void check_checkpoint(const Folder *f, Settings *settings) {
     Text path = folder_checkpoint(f->name, f->saved_step);
-    const char *error = checkpoint_verify(&settings->saved, path.text, f->saved_step);
-    if (error)
-        refuse("cannot resume %s: %s. Move that folder out of %s, and --resume will %s", path.text,
-               error, f->name, resume_from("fall back to", step_before).text);
+    folder_require_whole(&settings->saved, f->name, f->saved_step, true);
     settings_compare(settings, FIXED, path.text);
     if (!json_object_get(settings->values, "init_hash")) // --init is gone, but its hash stays
         json_object_set(settings->values, "init_hash",
@@ -205,10 +212,12 @@ Folder folder_open(OutFlags flags, Settings *settings) {
                 health_add(&f.health, steps[i], checkpoint_is_ours(path.text, steps[i]));
             json_decref(theirs.saved);
         }
-        LogContents log = log_read(in_out(&f, "log.jsonl").text, f.saved_step, &f.health);
+        json_t *line = checkpoint_unvalidated(folder_checkpoint(f.name, f.saved_step).text);
+        LogContents log = log_read(in_out(&f, "log.jsonl").text, f.saved_step, line, &f.health);
+        if (!log.validated) f.unvalidated = line;
         f.log_bytes = log.kept_bytes;
         check_contents(&f, flags.resume, settings, log);
-        if (f.saved_step > 0) check_checkpoint(&f, settings, count > 1 ? steps[count - 2] : 0);
+        if (f.saved_step > 0) check_checkpoint(&f, settings);
         free(steps);
     }
     ranks_broadcast(&f.saved_step, sizeof f.saved_step);
@@ -246,15 +255,15 @@ void folder_begin(Folder *f, const Settings *settings) {
 
 // ---- Writing ----
 
-void folder_log(Folder *f, const Step *step) {
+void folder_log(Folder *f, json_t *line, const Validation *val) {
     if (!f->writes) return;
     require_our_folder(f);
-    health_see_step(&f->health, step->number, step->totals.loss, step->totals.grad_norm);
-    const char *error = log_write(f->log, step);
+    const char *error = log_write(f->log, line, val, &f->health);
     if (error) fail("cannot write %s/log.jsonl: %s; make room, then add --resume", f->name, error);
 }
 
-// The log reaches the disk first, so that it never ends before the newest checkpoint.
+// The log reaches the disk first, so that it lacks no step of the newest checkpoint. A step that is
+// still to be validated has no line yet, so the checkpoint holds that.
 static void publish(const Folder *f, const Snapshot *s) {
     Text scratch = in_out(f, ".partial"), path = in_out(f, step_name(s->step).text);
     const char *error = f->writes ? os_problem(fsync(fileno(f->log))) : "only rank 0 writes";

@@ -35,11 +35,14 @@ Checkpoint *health_next_to_remove(const Health *h, int keep); // or NULL
 typedef struct {
     off_t bytes, kept_bytes; // all, and those of the whole lines up to the saved step
     int last_step;           // or -1
+    bool validated;          // the saved step's line has a validation loss
     bool foreign;            // another program wrote some line
 } LogContents;
-// Also passes each step up to saved_step to health_see_step.
-LogContents log_read(const char *path, int saved_step, Health *health);
-const char *log_write(FILE *log, const Step *step);
+// Also passes each kept line to health_see_step. If the saved step is `unvalidated`, its line is
+// kept only if it has a validation loss after all.
+LogContents log_read(const char *path, int saved_step, bool unvalidated, Health *health);
+json_t *log_line(const Step *step); // without the validation
+const char *log_write(FILE *log, json_t *line, const Validation *val, Health *health);
 
 // ---- folder.c: the folder of --out. Without that flag, these do nothing. ----
 
@@ -51,7 +54,8 @@ typedef struct {
     bool writes; // only on rank 0; the other ranks do not use the fields below
     Text path;   // stays with the folder, even if that is renamed
     FILE *log;
-    off_t log_bytes; // that a resume keeps
+    off_t log_bytes;     // that a resume keeps
+    json_t *unvalidated; // the saved step's line, if its validation was cut short; or NULL
     struct stat lock;
     bool has_saved; // since this process started; nothing is removed before that
     Health health;
@@ -59,13 +63,15 @@ typedef struct {
 
 int folder_newest(const char *out); // the highest step saved there, or 0
 Text folder_checkpoint(const char *out, int step);
+// On rank 0: refuses a damaged checkpoint, with the way to fall back. See checkpoint_verify.
+void folder_require_whole(json_t **settings, const char *out, int step, bool arrays);
 // Takes the folder and finds saved_step, but changes nothing in it. Refuses a folder that is
 // unwritable, in use, or holds a run (without --resume), and a resume that would change the maths.
 Folder folder_open(OutFlags flags, Settings *settings);
 // Writes run.json, and cuts the log back to saved_step.
 void folder_begin(Folder *f, const Settings *settings);
 void folder_link_latest(const Folder *f);
-void folder_log(Folder *f, const Step *step);
+void folder_log(Folder *f, json_t *line, const Validation *val);
 void folder_save(Folder *f, const Snapshot *snapshot); // unless that step is saved already
 void folder_prune(Folder *f);
 int folder_next_whole(const Folder *f, int step); // the next undamaged checkpoint after it, or 0

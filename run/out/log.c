@@ -11,7 +11,12 @@ static bool is_ours(const json_t *record, const char *line, size_t length) {
            (line[length - 1] != '\n' && !strncmp(line, "{\"step\"", MIN(length, 7)));
 }
 
-LogContents log_read(const char *path, int saved_step, Health *health) {
+static void see_line(Health *health, int step, const json_t *line) {
+    health_see_step(health, step, json_number_value(json_object_get(line, "loss")),
+                    json_number_value(json_object_get(line, "grad_norm")));
+}
+
+LogContents log_read(const char *path, int saved_step, bool unvalidated, Health *health) {
     LogContents log = {.last_step = -1};
     FILE *file = fopen(path, "r");
     char *line = NULL;
@@ -22,12 +27,12 @@ LogContents log_read(const char *path, int saved_step, Health *health) {
         json_t *record = json_loadb(line, length, 0, NULL), *step = json_object_get(record, "step");
         log.foreign |= !is_ours(record, line, length);
         if (step) log.last_step = json_integer_value(step);
-        if (saved_step && log.last_step <= saved_step && line[length - 1] == '\n' &&
-            log.kept_bytes == log.bytes) {
+        bool is_saved = step && log.last_step == saved_step, whole = line[length - 1] == '\n';
+        if (is_saved) log.validated = whole && json_is_number(json_object_get(record, "val_loss"));
+        bool stays = log.last_step <= saved_step && !(is_saved && unvalidated && !log.validated);
+        if (saved_step && stays && whole && log.kept_bytes == log.bytes) {
             log.kept_bytes += length;
-            health_see_step(health, log.last_step,
-                            json_number_value(json_object_get(record, "loss")),
-                            json_number_value(json_object_get(record, "grad_norm")));
+            see_line(health, log.last_step, record);
         }
         log.bytes += length;
         json_decref(record);
@@ -69,7 +74,7 @@ static void put_validation(json_t *record, const Validation *v) {
     put(record, "val_sets", sets);
 }
 
-const char *log_write(FILE *log, const Step *step) {
+json_t *log_line(const Step *step) {
     json_t *record = json_pack("{si}", "step", step->number);
     if (step->number > 0) {
         put(record, "loss", short_number(step->totals.loss));
@@ -79,7 +84,13 @@ const char *log_write(FILE *log, const Step *step) {
     }
     put(record, "tokens", json_integer(step->number * step->tokens));
     put(record, "time", json_real(round(seconds_on(CLOCK_REALTIME) * 1e3) / 1e3));
-    if (step->val.all.bins) put_validation(record, &step->val);
+    return record;
+}
+
+const char *log_write(FILE *log, json_t *line, const Validation *val, Health *health) {
+    see_line(health, json_integer_value(json_object_get(line, "step")), line);
+    json_t *record = json_copy(line);
+    if (val->all.bins) put_validation(record, val);
     const char *error = object_append(log, record);
     json_decref(record);
     return error;

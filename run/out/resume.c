@@ -92,6 +92,16 @@ static json_t *joined(json_t *kept, json_t *typed) {
     return flags;
 }
 
+static bool same_numbers(const char *a, const char *b) {
+    for (;;) {
+        char *a_end, *b_end;
+        if (strtod(a, &a_end) != strtod(b, &b_end) || *a_end != *b_end) return false;
+        if (*a_end != ',') return *a_end == 0;
+        a = a_end + 1;
+        b = b_end + 1;
+    }
+}
+
 // Some of the run's flags do not suit the new command, and are dropped.
 static json_t *merge_flags(const json_t *saved, json_t *typed, int ranks) {
     static const char *const of_the_split[] = {"attention", "ulysses-degree", "dp", "fsdp"};
@@ -107,7 +117,12 @@ static json_t *merge_flags(const json_t *saved, json_t *typed, int ranks) {
     const Options merged = flags_read(joined(kept, typed));
     if (options_method(&merged) != ATTENTION_HYBRID) json_object_del(kept, "ulysses-degree");
     if (merged.work.split.layout != LAYOUT_ZIGZAG) json_object_del(kept, "chunk");
-    return joined(kept, typed);
+    if (merged.data.val.count == 0) json_object_del(kept, "val-every");
+
+    json_t *flags = joined(kept, typed), *mix = json_object_get(saved, "mix");
+    if (json_is_string(mix) && same_numbers(merged.data.mix, json_string_value(mix)))
+        json_object_set(flags, "mix", mix); // as the run spelled it
+    return flags;
 }
 
 // A checkpoint has all that a resume needs of --init. So --init may be gone by then, or be the
@@ -131,8 +146,9 @@ Resumed resume_merge(json_t *typed) {
     const char *out = o.out.path;
     Resumed r = {.flags = typed};
     if (o.out.resume && out) {
-        int step = world.rank == 0 ? folder_newest(out) : 0;
-        if (step) r.checkpoint = strdup(folder_checkpoint(out, step).text);
+        if (world.rank == 0) r.step = folder_newest(out);
+        if (r.step) r.checkpoint = strdup(folder_checkpoint(out, r.step).text);
+        ranks_broadcast(&r.step, sizeof r.step);
         r.settings = read_settings(out, r.checkpoint);
         // If the earlier run never finished a step, a command with --data starts afresh, with its
         // own flags.
@@ -141,6 +157,8 @@ Resumed resume_merge(json_t *typed) {
     }
     if (r.settings) r.flags = merge_flags(r.settings, typed, o.plan.ranks ?: world.size);
     r.model_folder = model_folder(&r, typed);
+    // Its config and tokenizer are about to be read, and damage to them is no fault of --init.
+    if (r.checkpoint) folder_require_whole(NULL, out, r.step, false);
     return r;
 }
 

@@ -66,20 +66,31 @@ static void record(Settings *s, const char *key, Policy policy, const char *labe
     json_object_set_new(s->labels[policy], key, json_string(label));
 }
 
+static json_t *validation_sets(const Sources *sources) {
+    json_t *sets = json_array();
+    for (int i = 0; i < sources->val_count; i++) {
+        const Tokens *t = &sources->streams[sources->train_count + i];
+        json_array_append_new(
+            sets, json_pack("{so so}", "name", path_json(t->name), "hash", hash_json(t->hash)));
+    }
+    return sets;
+}
+
 Settings settings_of(const Options *o, const Sources *sources, const Split *split) {
     const Config *c = &o->work.config;
     Settings s = {json_object(), {json_object(), json_object(), json_object()}, NULL};
     record(&s, "data_tokens", FIXED, "the token count of --data", json_integer(sources->tokens));
     record(&s, "data_hash", FIXED, "the hash of --data", hash_json(sources->hash));
-    if (!o->init ||
-        sources->pretrained.folder == o->init) // not if a checkpoint stands in for --init
+    const Pretrained *model = &sources->pretrained;
+    if (!o->init || model->folder == o->init) // not if a checkpoint stands in for --init
         record(&s, "init_hash", FIXED, "the hash of the weights of --init",
-               o->init ? hash_json(sources->pretrained.hash) : json_null());
+               o->init ? hash_json(pretrained_hash(model)) : json_null());
     for (const Flag *f = FLAGS; f->help; f++)
         if (f->name && f->policy != UNRECORDED)
             record(&s, setting_key(f).text, f->policy == ONE_START ? FREE : f->policy,
                    text_of("--%s", f->name).text, value_json(o, f));
     record(&s, "given", FREE, "", given_json(o));
+    record(&s, "val_sets", FREE, "", validation_sets(sources));
     record(&s, "directory", FREE, "", path_json(getcwd((char[PATH_MAX]){""}, PATH_MAX) ?: ""));
     record(&s, "token_ids", FREE, "",
            json_boolean(sources->tokens && !tokens_are_bytes(sources->lead)));

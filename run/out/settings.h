@@ -21,12 +21,5 @@ bool settings_compare(const Settings *s, Policy policy, const char *checkpoint);
 
 // ---- resume.c ----
 
-typedef struct {
-    json_t *flags;            // those that were typed, and those that the run had
-    json_t *settings;         // of that run, or NULL if there is none
-    const char *checkpoint;   // its newest, on rank 0; or NULL
-    const char *model_folder; // --init, or the checkpoint if that stands in for it; or NULL
-} Resumed;
-
 Resumed resume_merge(json_t *typed); // collective; without --resume, the flags stay as they are
 void resume_note_rate(const Schedule *now, const json_t *saved, int step); // if it has changed

@@ -41,7 +41,8 @@ static Device open_and_connect(const Options *o, const Split *split) {
 
 // All ranks take the least room of any, so that they choose the same way.
 static Room measure_room(MemoryFlags flags, const Device *device) {
-    double free_here = (double)device_free_bytes() / device->sharers, free_host = host_free_bytes();
+    double free_here = (double)device_free_bytes() / device->sharers,
+           free_host = host_free_bytes(0);
     // The margin is for MPI, and for the code that CUDA loads at a kernel's first use.
     double margin = fmin(free_here / 16, 2 * GIB);
     double asked = flags.device * GIB, asked_host = flags.host * GIB;

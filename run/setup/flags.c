@@ -3,8 +3,6 @@
 
 #include <ctype.h>
 
-#include "backend/host/watchdog.h"
-
 // In the order of their enums.
 static const char METHODS[] = "ring|ulysses|hybrid", LAYOUTS[] = "zigzag|contiguous|striped";
 static const char TOKEN_TYPES[] = "uint16|uint32|int32|int64";
@@ -20,18 +18,18 @@ const Flag FLAGS[] = {
     {"seq-len", "T", F_TOKENS, AT(work.split.seq_len), 1, MAX_SEQ_LEN, FIXED, "1k", "tokens in a sequence, over all its ranks"},
     {"doc-token", "ID|none", F_INT, AT(work.split.doc_token), 0, MAX_VOCAB - 1, FIXED, "(what prepare.py recorded)", "starts a document, which attention stays inside"},
     {"token-type", TOKEN_TYPES, F_CHOICE, AT(data.token_type), 0, 0, FREE, "(a .idx file's, else uint16)", "what files with no header hold"},
-    {"val-data", "PATH", F_PATHS, AT(data.val), 0, 0, FREE, "(none)", "files to measure a validation loss on; repeat it for each set"},
+    {"val-data", "PATH|none", F_PATHS, AT(data.val), 0, 0, FREE, "(none)", "files to measure a validation loss on; repeat it for each set"},
     {"val-every", "N", F_INT, AT(val_every), 1, MAX_STEPS, FREE, "(at the end)", "steps between validations"},
-    {"val-windows", "N", F_INT, AT(data.val_windows), 1, 1 << 20, FREE, "8", "windows of each set in a validation"},
+    {"val-windows", "N|all", F_INT, AT(data.val_windows), 1, 1 << 30, FREE, "8", "windows of each set in a validation"},
     {"no-shuffle", "", F_SWITCH, AT(data.no_shuffle), 0, 0, FIXED, "(off)", "take the windows in order"},
-    {"seed", "N", F_INT64, AT(data.seed), 0, 0x1p53, FIXED, "0", "decides initial weights and data order"},
+    {"seed", "N", F_INT64, AT(data.seed), 0, 0x1p53, FIXED, "(0; after a checkpoint, its seed + 1)", "decides initial weights and data order"},
     {.help = "Splitting"},
     {"attention", METHODS, F_CHOICE, AT(work.split.method), 0, 0, FREE, "(ring; hybrid with --bitwise RxU)", "how attention crosses ranks"},
     {"ulysses-degree", "U", F_INT, AT(work.split.ulysses_degree), 1, MAX_RANKS, FREE, "(gcd of CP degree and KV heads)", "ranks in a hybrid's Ulysses group"},
     {"layout", LAYOUTS, F_CHOICE, AT(work.split.layout), 0, 0, NOTED, "(zigzag; contiguous under a short sliding window)", "who owns which position"},
     {"chunk", "N", F_TOKENS, AT(work.split.chunk), 1, MAX_SEQ_LEN, NOTED, "(half a shard; 128 at most with documents)", "tokens in a zigzag chunk"},
     {"dp", "N", F_INT, AT(work.split.dp), 1, MAX_RANKS, FREE, "1", "data-parallel groups; the CP degree is ranks / N"},
-    {"bitwise", "R[xU]", F_BITWISE, AT(work.split.bitwise), 1, MAX_RANKS, NOTED, "(off)", "R shards of U slices: the same bits where the ring divides R and the CP degree divides R * U"},
+    {"bitwise", "R[xU]|none", F_BITWISE, AT(work.split.bitwise), 1, MAX_RANKS, NOTED, "(off)", "R shards of U slices: the same bits where the ring divides R and the CP degree divides R * U"},
     {"recompute", "", F_SWITCH, AT(work.recompute), 0, 0, ONE_START, "(if needed)", "repeat each layer's matrix products, to keep less"},
     {"offload", "", F_SWITCH, AT(work.offload), 0, 0, ONE_START, "(if needed)", "--recompute, with what it keeps in host memory"},
     {"memory", "GIB", F_NUMBER, AT(memory.device), 0, 1e9, ONE_START, "(what is free, less a margin)", "the most that a rank's tensors take of its device"},
@@ -63,7 +61,7 @@ const Flag FLAGS[] = {
     {"lr", "X", F_NUMBER, AT(work.schedule.lr), 0, 1e30, NOTED, "(3e-3, 1e-3 or 3e-4, by preset)", "peak learning rate"},
     {"min-lr", "X", F_NUMBER, AT(work.schedule.min_lr), 0, 1e30, NOTED, "(lr / 10; lr for one step)", "learning rate at the last step"},
     {"warmup", "N", F_INT, AT(work.schedule.warmup), 0, MAX_STEPS, NOTED, "(steps / 10, 100 at most)", "steps of linear warm-up"},
-    {"decay-steps", "N", F_INT, AT(work.schedule.decay_steps), 0, MAX_STEPS, NOTED, "(a cosine)", "a level rate, which falls linearly over the last N steps"},
+    {"decay-steps", "N|none", F_INT, AT(work.schedule.decay_steps), 0, MAX_STEPS, NOTED, "(a cosine)", "a level rate, which falls linearly over the last N steps"},
     {"betas", "B1,B2", F_TEXT, AT(betas), 0, 0, NOTED, "0.9,0.95", "how slowly AdamW's mean and variance forget"},
     {"weight-decay", "X", F_NUMBER, AT(work.schedule.weight_decay), 0, 1e30, FIXED, "0.1", "AdamW's, on matrices and embeddings"},
     {"grad-clip", "X", F_NUMBER, AT(work.schedule.grad_clip), 0, 1e30, NOTED, "1", "largest gradient norm; 0 for no clipping"},
@@ -137,6 +135,7 @@ static int parse_choice(const Flag *f, const char *text) {
 }
 
 static Bitwise parse_bitwise(const Flag *f, const char *text) {
+    if (!strcasecmp(text, "none")) return (Bitwise){0};
     char *end;
     long shards = strtol(text, &end, 10), slices = 1;
     if (tolower(*end) == 'x') slices = strtol(end + 1, &end, 10);
@@ -193,6 +192,20 @@ Options flags_read(json_t *given) {
 
 // ---- The command line ----
 
+static Text letters_of(const char *name) {
+    Text letters = {""};
+    for (char *to = letters.text; *name; name++)
+        if (*name != '-' && *name != '_') *to++ = tolower(*name);
+    return letters;
+}
+
+static NORETURN void refuse_unknown(const char *word) {
+    for (const Flag *f = FLAGS; f->help; f++)
+        if (f->name && !strcmp(letters_of(word).text, letters_of(f->name).text))
+            refuse("unknown flag %s; did you mean --%s?", word, f->name);
+    refuse("unknown flag %s; --help lists them all", word);
+}
+
 // Takes a flag and its values from words[0] on, which end with NULL. Returns what follows them.
 // A value may be a file's name, and so need not be UTF-8.
 static char **take_flag(json_t *given, char **words) {
@@ -201,7 +214,7 @@ static char **take_flag(json_t *given, char **words) {
         refuse("unexpected argument '%s'; values follow their flag, as in --data FILE", word);
     int length = strcspn(word, "=");
     const Flag *f = word[1] == '-' ? flag_named(text_of("%.*s", length - 2, word + 2).text) : NULL;
-    if (!f) refuse("unknown flag %.*s; --help lists them all", length, word);
+    if (!f) refuse_unknown(text_of("%.*s", length, word).text);
     bool joined = word[length] == '=';
     if (!f->value[0]) {
         if (joined) refuse("--%s takes no value; give the flag alone", f->name);
@@ -219,6 +232,10 @@ static char **take_flag(json_t *given, char **words) {
         return words;
     }
 
+    if (strchr(f->value, '|') && !strcasecmp(value, "none")) { // no sources, whatever came before
+        json_object_set_new(given, f->name, json_array());
+        return words;
+    }
     json_t *paths = json_pack("[o]", json_string_nocheck(value));
     for (; *words && **words != '-'; words++)
         json_array_append_new(paths, json_string_nocheck(*words));
@@ -241,6 +258,15 @@ static void print_help(const char *program) {
     }
 }
 
+int flags_timeout(int argc, char **argv) {
+    const char *text = flag_named("timeout")->fallback;
+    for (int i = 1; i < argc; i++) {
+        if (!strcmp(argv[i - 1], "--timeout")) text = argv[i];
+        if (!strncmp(argv[i], "--timeout=", 10)) text = argv[i] + 10;
+    }
+    return fmin(fmax(strtod(text, NULL), 0), 1 << 30);
+}
+
 json_t *flags_parse(int argc, char **argv) {
     json_t *given = json_object();
     for (char **words = argv + 1; argc > 0 && *words;) words = take_flag(given, words);
@@ -248,6 +274,5 @@ json_t *flags_parse(int argc, char **argv) {
     if (version) say("context.c %s (%s)", VERSION, backend.name);
     if (help) print_help(argv[0]);
     if (help || version) ranks_exit(0);
-    watchdog_set(flags_read(given).timeout, NULL); // for the steps before the options are known
     return given;
 }

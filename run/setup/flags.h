@@ -33,6 +33,8 @@ extern const Flag FLAGS[];
 
 // Returns the flags that are given, as in {"steps": "9", "resume": true, "data": [["a", "b"]]}.
 json_t *flags_parse(int argc, char **argv);
+// Finds --timeout alone, and refuses nothing, since it is needed before the ranks have met.
+int flags_timeout(int argc, char **argv);
 Options flags_read(json_t *given); // with the table's defaults for the rest, and nothing settled
 bool flag_given(const Options *o, const char *name);
 

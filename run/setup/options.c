@@ -18,6 +18,10 @@ static const struct {
     {{.sizes = {32, 4096, 32, 8, 0, 14336, 128256}, .norm_eps = 1e-5, .rope.theta = 5e5}, 3e-4},
 };
 
+static double saved_number(const Options *o, const char *key) {
+    return json_number_value(json_object_get(o->resumed, key));
+}
+
 // ---- What the flags alone decide ----
 
 static void need(const Options *o, const char *flag, bool has_partner, const char *partner) {
@@ -30,7 +34,7 @@ static void check_partners(const Options *o) {
     bool has_data = o->data.train.count, has_val = o->data.val.count;
     need(o, "resume", o->out.path, "--out DIR, the run's folder");
     need(o, "save-every", o->out.path, "--out DIR, to save in");
-    need(o, "val-every", has_val, "--val-data PATH");
+    need(o, "val-every", flag_given(o, "val-data"), "--val-data PATH");
     need(o, "mix", has_data, "--data PATH, once for each share");
     need(o, "epochs", has_data, "--data PATH");
     if (o->epochs && flag_given(o, "steps")) refuse("give either --epochs or --steps, not both");
@@ -84,10 +88,11 @@ static void parse_betas(double betas[2], const char *text) {
         refuse("--betas takes two numbers from 0 to below 1, as in 0.9,0.95; not '%s'", text);
 }
 
-Options options_asked(json_t *given, json_t *resumed) {
-    Options o = flags_read(given);
+Options options_asked(const Resumed *resumed) {
+    Options o = flags_read(resumed->flags);
     Workload *w = &o.work;
-    o.resumed = resumed;
+    o.resumed = resumed->settings;
+    o.resumed_step = resumed->step;
     world.quiet = o.plan.json;
     watchdog_set(o.timeout, NULL);
     w->split.method = options_method(&o);
@@ -145,11 +150,38 @@ static Rope resumed_scaling(const Options *o, Rope own) {
     return parse_scaling(o, kind ? text_of("%s:%.17g", kind, factor).text : "none", own);
 }
 
-static Rope settle_rope(const Options *o, Rope own) {
+// Past the model's context, RoPE must reach further than the model's own does.
+static void check_extension(const Options *o, const Rope *r, const Pretrained *model) {
+    const Rope *own = &model->config.rope;
+    int seq_len = o->work.split.seq_len;
+    if (seq_len <= model->context) return;
+    if (r->scaling == ROPE_LLAMA3 && r->factor < own->factor)
+        refuse("--rope-scaling %s replaces the model's factor of %g, and so shrinks its context of "
+               "%d; for --seq-len %d use llama3:%.0f",
+               o->rope_scaling, own->factor, model->context, seq_len,
+               ceil(own->factor * seq_len / model->context));
+    if (r->theta <= own->theta && r->factor <= own->factor)
+        say("notice: --seq-len %d is past the model's context of %d, and RoPE reaches no further "
+            "than it did; to extend it, give --rope-scaling or a larger --rope-theta",
+            seq_len, model->context);
+}
+
+// `model` is that of --init, or NULL.
+static Rope settle_rope(const Options *o, Rope own, const Pretrained *model) {
     if (o->work.config.rope.theta) own.theta = o->work.config.rope.theta;
-    if (!o->rope_scaling) return o->resumed ? resumed_scaling(o, own) : own;
-    Rope rope = parse_scaling(o, o->rope_scaling, own);
-    if (o->work.schedule.steps && !o->resumed) check_reach(o, &rope);
+    // A run keeps the original context that it began with, however this version reads --init.
+    const json_t *saved = json_object_get(o->resumed, "rope_scaling");
+    int original = json_integer_value(json_object_get(saved, "original_max_position_embeddings"));
+    if (model && original && o->resumed_step) own.original_context = original;
+
+    Rope rope = own;
+    if (o->rope_scaling)
+        rope = parse_scaling(o, o->rope_scaling, own);
+    else if (o->resumed)
+        rope = resumed_scaling(o, own);
+    if (!o->work.schedule.steps || o->resumed) return rope;
+    if (o->rope_scaling) check_reach(o, &rope);
+    if (model) check_extension(o, &rope, model);
     return rope;
 }
 
@@ -164,14 +196,19 @@ static void settle_doc_token(Options *o, const Tokens *lead) {
             recorded);
 }
 
-// A size comes from its flag, or else the preset, or else `loaded`, the model of --init.
-static void settle_model(Options *o, const Config *loaded, int data_vocab) {
+// A size comes from its flag, or else the preset, or else `model`, which is that of --init or NULL.
+static void settle_model(Options *o, const Pretrained *model, int data_vocab) {
+    Config grown = model ? model->config : (Config){0};
+    const Config *loaded = model ? &grown : NULL;
+    if (model) grown.vocab = model->rows;
+    if (o->resumed_step) grown.vocab = MAX(grown.vocab, saved_number(o, "vocab"));
     const Config *preset = loaded && o->preset < 0 ? loaded : &PRESETS[o->preset].config;
     const Config *base = loaded ?: preset;
     Config *c = &o->work.config;
     if (!loaded && !c->kv_heads && c->heads) c->kv_heads = gcd(preset->kv_heads, c->heads);
     for (int i = 0; i < SIZE_COUNT; i++) {
         if (!c->sizes[i]) c->sizes[i] = preset->sizes[i] ?: base->sizes[i];
+        if (model && c->sizes[i] == model->config.sizes[i]) c->sizes[i] = loaded->sizes[i];
         if (loaded && c->sizes[i] != loaded->sizes[i])
             refuse("%s %d%s contradicts the model in %s, which has %d; leave the flag out",
                    SIZES[i].flag, c->sizes[i], o->preset < 0 ? "" : " (or its value in --model)",
@@ -182,7 +219,7 @@ static void settle_model(Options *o, const Config *loaded, int data_vocab) {
         refuse("--heads %d does not divide --dim %d; change one, or give --head-dim", c->heads,
                c->dim);
     if (!c->head_dim) c->head_dim = c->dim / c->heads;
-    c->rope = settle_rope(o, base->rope);
+    c->rope = settle_rope(o, base->rope, model);
     c->family = base->family;
     c->sliding_window = base->sliding_window;
     c->tied = base->tied;
@@ -217,7 +254,21 @@ static void settle_schedule(Options *o, const Sources *sources) {
         refuse("--epochs %g makes over %d steps; give fewer", o->epochs, MAX_STEPS);
     if (o->epochs) s->steps = steps;
     if (!flag_given(o, "min-lr")) s->min_lr = default_min_lr(s->steps, s->lr);
-    if (!flag_given(o, "warmup")) s->warmup = default_warmup(s->steps);
+    // More --steps must not bring back a warm-up that has ended.
+    bool warm = o->resumed_step && o->resumed_step >= saved_number(o, "warmup");
+    if (!flag_given(o, "warmup"))
+        s->warmup = warm ? saved_number(o, "warmup") : default_warmup(s->steps);
+    // A descent that began before the warm-up's end would drop the rate at once. A resume cuts it
+    // only if the run's own was cut.
+    int longest = MAX(s->steps - s->warmup, 0);
+    double was_longest = fmax(saved_number(o, "steps") - saved_number(o, "warmup"), 0);
+    bool cuts = !o->resumed_step || saved_number(o, "decay_steps") == was_longest;
+    if (cuts && s->decay_steps > longest) {
+        if (s->steps && !o->resumed_step)
+            say("notice: --decay-steps %d is cut to the %d steps after the warm-up", s->decay_steps,
+                longest);
+        s->decay_steps = longest;
+    }
     if (s->min_lr > s->lr) refuse("--min-lr %g is above --lr %g; lower it", s->min_lr, s->lr);
 }
 
@@ -225,7 +276,9 @@ const Options *options_settle(const Options *asked, const Sources *sources) {
     Options *o = host_alloc(1, sizeof *o);
     *o = *asked;
     settle_doc_token(o, sources->lead);
-    settle_model(o, o->init ? &sources->pretrained.config : NULL, sources->vocab);
+    settle_model(o, o->init ? &sources->pretrained : NULL, sources->vocab);
+    // A second stage takes its windows in another order than the first did.
+    if (!flag_given(o, "seed")) o->data.seed = sources->pretrained.next_seed;
     settle_split(o);
     settle_schedule(o, sources);
     return o;

@@ -68,6 +68,7 @@ typedef struct {
     int preset;    // -1 with --init alone
     double epochs; // or 0
     const char *betas, *rope_scaling;
-    json_t *given;   // the flags on the command line, and those that --resume took over
-    json_t *resumed; // the settings of the run that --resume found, or NULL
+    json_t *given;    // the flags on the command line, and those that --resume took over
+    json_t *resumed;  // the settings of the run that --resume found, or NULL
+    int resumed_step; // of its newest checkpoint, or 0
 } Options;

@@ -4,27 +4,41 @@
 #include "run/checkpoint/checkpoint.h"
 #include "run/setup/flags.h"
 
+// The flags of a command, with what --resume has found.
+typedef struct {
+    json_t *flags;            // those that were typed, and those that the run had
+    json_t *settings;         // of that run, or NULL if there is none
+    int step;                 // of its newest checkpoint, or 0
+    const char *checkpoint;   // that checkpoint, on rank 0; or NULL
+    const char *model_folder; // --init, or the checkpoint if that stands in for it; or NULL
+} Resumed;
+
 // ---- sources.c and tokenizer.c: the model and the data that a run is given ----
 
 typedef struct {
     Pretrained pretrained; // of --init
     Tokens *streams;       // all of --data, and then all of --val-data
     int train_count, val_count;
-    const Tokens *lead; // the stream to take the tokenizer from, or NULL
-    int vocab;          // that a new model needs for them
-    int64_t tokens;     // of all --data
-    uint64_t hash;      // likewise
+    const Tokens *lead;       // the stream to take the tokenizer from, or NULL
+    const TokenFile *carried; // on rank 0: checkpoints get the tokenizer beside this shard; or NULL
+    int vocab;                // that a new model needs for them
+    int64_t tokens;           // of all --data
+    uint64_t hash;            // likewise
 } Sources;
 
-Sources sources_open(const DataFlags *flags, const char *model_folder); // which may be NULL
-void tokenizer_check(const Pretrained *model, const Tokens *data);      // or refuses
-// On rank 0: gives the model the tokenizer of its shards, or else that of its last checkpoint.
-void tokenizer_adopt(Pretrained *model, const Tokens *data, const char *checkpoint, int seq_len);
+Sources sources_open(const DataFlags *flags, const Resumed *resumed, bool trains);
+
+// These are for rank 0 alone. The first refuses data of another tokenizer than the model's.
+void tokenizer_check(const Sources *s);
+// Also refuses added tokens and templates that disagree. For training, it finds the new tokens.
+void tokenizer_compare_added(Sources *s, bool trains);
+// Reads the files that checkpoints will carry. `checkpoint` is the one that is resumed, or NULL.
+void tokenizer_keep(Sources *s, const char *checkpoint, int seq_len);
 
 // ---- options.c: what the flags mean together ----
 
 // Refuses flags that do not go together, before any file is opened. Also chooses the precision.
-Options options_asked(json_t *given, json_t *resumed);
+Options options_asked(const Resumed *resumed);
 // Adds all that depends on the model and the data. The result lasts, and never changes.
 const Options *options_settle(const Options *asked, const Sources *sources);
 Method options_method(const Options *o); // given or by default

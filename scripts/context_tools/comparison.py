@@ -1,11 +1,12 @@
 """How runs differ from the first of their group."""
 
+import filecmp
 import json
 import math
 import os
 from pathlib import Path
 
-from .console import printable
+from .console import printable, refuse
 from .logs import BY_POSITION, VALUES, Run, Step
 
 
@@ -33,6 +34,18 @@ def find_mismatch(first: Run, other: Run) -> str:
     return f"it has no step {min(missing)}" if missing else ""
 
 
+def weights_differ(first: Run, other: Run) -> str:
+    """Compares the last checkpoint that both runs have, since no log shows the last update."""
+    ours, theirs = first.weights(), other.weights()
+    step = max(ours.keys() & theirs.keys(), default=0)
+    try:
+        if not step or filecmp.cmp(ours[step], theirs[step], shallow=False):
+            return ""
+    except OSError as error:
+        refuse(f"cannot read {printable(error.filename)}: {error.strerror}")
+    return f"step {step} (weights)"
+
+
 class Comparison:
     def __init__(self, first: Run, other: Run, tolerance: float | None) -> None:
         self.loss_gaps: dict[int, float] = {}  # at the steps that both runs have
@@ -51,6 +64,8 @@ class Comparison:
             if any(found.values()) and not self.first_difference:
                 self.first_difference = f"step {step} ({', '.join(k for k in found if found[k])})"
         mismatch = find_mismatch(first, other)  # which no tolerance allows
+        if not (mismatch or self.first_difference):
+            self.first_difference = weights_differ(first, other)
         self.identical = not mismatch and not self.first_difference
         close = not mismatch and tolerance is not None and self.largest_loss_gap <= tolerance
         self.agrees = self.identical or close
@@ -62,7 +77,7 @@ def changed_settings(first: Run, other: Run) -> str:
     if first.settings is None or other.settings is None:
         return f"unknown, since {(other if first.settings else first).folder} has no run.json"
     old, new = first.settings, other.settings
-    keys = [key for key in old | new if key not in ("out", "given", "directory")]
+    keys = [key for key in old | new if key not in ("out", "given", "directory", "val_sets")]
     changed = [key for key in keys if old.get(key) != new.get(key)]
     return ", ".join(f"{k} {json.dumps(old.get(k))} -> {json.dumps(new.get(k))}" for k in changed)
 

@@ -31,6 +31,11 @@ class Run(NamedTuple):
     def curve(self, key: str) -> dict[int, float]:
         return {n: step.values[key] for n, step in self.log.items() if key in step.values}
 
+    def weights(self) -> dict[int, Path]:
+        """The file of each checkpoint, by its step."""
+        found = {p.parent.name[5:]: p for p in self.folder.glob("step-*/model.safetensors")}
+        return {int(step): path for step, path in found.items() if step.isdecimal()}
+
     def last_validation(self) -> Step | None:
         return next((step for step in reversed(self.log.values()) if step.bins), None)
 
