@@ -1,11 +1,12 @@
 import os
 import shlex
 import signal
+import subprocess
 import sys
 import tempfile
 
 import pytest
-from harness import error_line, write_text
+from harness import ROOT, error_line, write_text
 from processes import adopt_orphans, descendants, kill_all
 
 from context_tools import prepare
@@ -36,6 +37,15 @@ def pytest_runtest_protocol():
 @pytest.fixture(scope="session")
 def text(tmp_path_factory):
     return write_text(tmp_path_factory.mktemp("data") / "text.txt")
+
+
+@pytest.fixture(scope="session")
+def disturbed(tmp_path_factory):
+    """The environment that preloads tests/preload/disturb.c."""
+    library = tmp_path_factory.mktemp("preload") / "disturb.so"
+    build = [os.environ.get("CC", "cc"), "-shared", "-fPIC", ROOT / "tests/preload/disturb.c"]
+    subprocess.run([*build, "-o", library], check=True, timeout=60)
+    return {"LD_PRELOAD": str(library)}
 
 
 @pytest.fixture

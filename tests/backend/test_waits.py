@@ -8,15 +8,7 @@ import time
 
 import pytest
 from folders import TINY, live_run, logged_steps, steps_in
-from harness import ENV, MPIRUN, ROOT, command, error_line, read_log, train
-
-
-@pytest.fixture(scope="module")
-def disturbed(tmp_path_factory):
-    library = tmp_path_factory.mktemp("preload") / "disturb.so"
-    build = [os.environ.get("CC", "cc"), "-shared", "-fPIC", ROOT / "tests/preload/disturb.c"]
-    subprocess.run([*build, "-o", library], check=True, timeout=60)
-    return {"LD_PRELOAD": str(library)}
+from harness import ENV, MPIRUN, ROOT, command, error_line, read_log, script, train
 
 
 @pytest.fixture
@@ -33,10 +25,10 @@ def flags(tmp_path):
     "how, path, after, more, logged",
     [
         ("freeze", "train.bin", 6, "", 2),
-        ("freeze", ".partial/config.json", 1, "--fsdp all", 12),
+        ("freeze", ".partial/config.json", 1, "--fsdp all", 11),
         ("freeze", "step-1/adamw.mean", 1, "", 1),
         ("freeze", "val.bin", 30, "", 11),
-        ("hang", ".partial/config.json", 1, "", 12),
+        ("hang", ".partial/config.json", 1, "", 11),
     ],
     ids=["step", "save", "load", "validation", "disk"],
 )
@@ -59,6 +51,12 @@ def test_a_slow_save_that_goes_on_is_no_fault(tmp_path, flags, disturbed, backen
     train(f"{flags} --steps 1 --timeout 2", backend, 3, env=env)
     waited = (tmp_path / "out/latest").lstat().st_mtime - read_log(tmp_path / "out")[0]["time"]
     assert waited > 2.5
+
+
+def test_a_rank_that_never_starts_ends_the_run(text):
+    late = [":", "-np", "1", "sleep", "60"]
+    argv = [*MPIRUN, "-np", "1", *command("train", f"{TINY} --data {text} --timeout 1"), *late]
+    assert "--timeout" in error_line(script(argv, 1, env=ENV, stdin=subprocess.DEVNULL, timeout=30))
 
 
 # ---- Signals ----

@@ -10,6 +10,7 @@ from graphlib import TopologicalSorter
 import pytest
 from harness import BUILD, ENV, ROOT, SMALL, read_log, train
 from patches import apply, patches_in
+from processes import descendants
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ANY_HOST = {  # lets a plain mpirun work as root and on one core
@@ -159,35 +160,48 @@ def test_the_plans_for_8b():
         assert [plan[step] for step in steps] == [n < int(way) for n in range(5)]
 
 
-@pytest.mark.parametrize("scheduler", ["slurm", "kubernetes"])
-def test_the_job_scripts_save_and_then_finish(text, tmp_path, scheduler):
-    scripts = re.findall(r"```bash\n(.*?)```", page("docs/clusters.md"), re.DOTALL)
-    script, slurm = scripts[scheduler != "slurm"], scheduler == "slurm"
+@pytest.mark.parametrize(
+    "sent, whole_job",
+    [("SIGUSR1", False), ("SIGUSR2", False), ("SIGTERM", False), ("SIGTERM", True)],
+)
+def test_the_job_script_saves_and_then_finishes(text, tmp_path, disturbed, sent, whole_job):
+    (script,) = re.findall(r"```bash\n(.*?)```", page("docs/clusters.md"), re.DOTALL)
+    # An mpirun that heard SIGTERM would kill its ranks within two seconds, so this save is slower.
+    slow = f"LD_PRELOAD={disturbed['LD_PRELOAD']} DISTURB=slow DISTURB_PATH={tmp_path}/run/"
     tools = {
         "scontrol": f'echo "$@" >{tmp_path}/requeued',
         # The script's own flags, with a small model and data in place of the large ones.
-        "context-train": f'shift 2; exec {BUILD}/cpu/train "$@" {SMALL} --vocab 256 --data {text} '
-        f"--seq-len 32 --steps $STEPS --out {tmp_path}/run",
+        "context-train": f'shift 2; exec env $SLOW {BUILD}/cpu/train "$@" {SMALL} --vocab 256 '
+        f"--data {text} --threads 1 --seq-len 32 --steps $STEPS --out {tmp_path}/run",
     }
     for name, body in tools.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     env = ENV | ANY_HOST | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    (tmp_path / "hosts").write_text("localhost slots=2\n")  # two ranks, however many cores
+    env |= dict.fromkeys(
+        ["OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile"], f"{tmp_path}/hosts"
+    )
 
-    def start(steps):
+    def start(**more):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
-        return subprocess.Popen(["bash", "-c", script], env=env | {"STEPS": str(steps)}, **streams)
+        return subprocess.Popen(["bash", "-c", script], env=env | more, **streams)
 
-    with start(100_000) as job:
+    with start(STEPS="100000", SLOW=slow if whole_job else "") as job:
         assert any(line.startswith(b"step") for line in job.stdout)
-        job.send_signal(signal.SIGUSR1 if slurm else signal.SIGTERM)
-        job.communicate()
-    assert job.returncode == (0 if slurm else 75)
-    assert not slurm or (tmp_path / "requeued").read_text() == "requeue 7\n"
+        others = descendants(job.pid)
+        assert len(others) >= 3  # mpirun and its ranks
+        for pid in [job.pid, *others] if whole_job else [job.pid]:
+            os.kill(pid, signal.Signals[sent])
+        job.communicate(timeout=60)
+    if sent == "SIGTERM":
+        assert job.returncode == 75 and not (tmp_path / "requeued").exists()
+    else:  # the script asks for this only after status 75
+        assert job.returncode == 0 and (tmp_path / "requeued").read_text() == "requeue 7\n"
     stopped = len(read_log(tmp_path / "run"))
-    assert (tmp_path / f"run/step-{stopped}").exists()
+    assert os.readlink(tmp_path / "run/latest") == f"step-{stopped}"
 
-    with start(stopped + 2) as job:
-        job.communicate()
-    assert job.returncode == 0
+    with start(STEPS=str(stopped + 2)) as job:  # a resume checks every byte of the checkpoint
+        console = job.communicate(timeout=60)[0].decode()
+    assert job.returncode == 0 and f"resuming from step {stopped}\n" in console
     assert [r["step"] for r in read_log(tmp_path / "run")] == list(range(1, stopped + 3))

@@ -1,4 +1,4 @@
-// Preloaded, this makes a step take 11 minutes: the clock gains that for each line of $CLOCK_LOG.
+// Preloaded, this puts 11 minutes between steps: the clock gains that for each line of $CLOCK_LOG.
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/syscall.h>

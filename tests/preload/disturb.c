@@ -1,8 +1,12 @@
-// Preloaded, this disturbs rank 0's use of files whose path holds $DISTURB_PATH.
+// Preloaded, this disturbs the use of files by rank 0 or a lone process. A use is an fsync or a
+// close of a path that holds $DISTURB_PATH, in which a last $ stands for the path's end.
 //
-//     DISTURB=freeze   at the DISTURB_AFTER-th fsync or close, stops rank 1, as if its host were
-//     cut off DISTURB=hang     that use never returns, as on a file server that has gone
+//     DISTURB=freeze   the DISTURB_AFTER-th use stops rank 1, as if its host were cut off
+//     DISTURB=hang     that use never returns, as on a file server that has gone
+//     DISTURB=signal   that use raises the signal with the number $DISTURB_SIGNAL
 //     DISTURB=slow     every use takes 0.3 seconds
+//
+// Uses count only once the file $DISTURB_LOG has $DISTURB_LINES lines, if those are given.
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -28,16 +32,30 @@ static void freeze_rank_1(void) {
     if (file) fclose(file);
 }
 
+static long number(const char *name) { return strtol(setting(name), NULL, 10); }
+
+static long logged_lines(void) {
+    long lines = 0;
+    FILE *file = fopen(setting("DISTURB_LOG"), "r");
+    if (!file) return 0;
+    for (int c = getc(file); c != EOF; c = getc(file))
+        if (c == '\n') lines++;
+    fclose(file);
+    return lines;
+}
+
 static void disturb(int descriptor) {
     static long uses;
     char link[64], path[4096] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
-    if (strcmp(setting("OMPI_COMM_WORLD_RANK"), "0") != 0 ||
-        readlink(link, path, sizeof path - 1) < 0 || !strstr(path, setting("DISTURB_PATH")))
-        return;
+    ssize_t length = readlink(link, path, sizeof path - 2);
+    if (number("OMPI_COMM_WORLD_RANK") != 0 || length < 0) return;
+    path[length] = '$';
+    if (!strstr(path, setting("DISTURB_PATH")) || logged_lines() < number("DISTURB_LINES")) return;
     if (!strcmp(setting("DISTURB"), "slow")) usleep(300000);
-    if (++uses != strtol(setting("DISTURB_AFTER"), NULL, 10)) return;
+    if (++uses != number("DISTURB_AFTER")) return;
     if (!strcmp(setting("DISTURB"), "freeze")) freeze_rank_1();
+    if (!strcmp(setting("DISTURB"), "signal")) raise(number("DISTURB_SIGNAL"));
     while (!strcmp(setting("DISTURB"), "hang")) pause();
 }
 

@@ -188,7 +188,7 @@ def test_a_sample_depends_on_the_seed_and_not_on_the_split():
 
 
 def test_training_ends_with_the_sample_of_its_checkpoint(tmp_path, text):
-    flags = "--seq-len 64 --bitwise 2 --sample 12"
+    flags = "--seq-len 64 --bitwise 2 --sample 12 --seed 0"
     trained = sampled(f"{SMALL} {flags} --data {text} --steps 5 --offload --out {tmp_path}", 2)
     assert trained == sampled(f"{flags} --init {tmp_path}/latest --steps 0")
 

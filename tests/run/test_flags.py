@@ -17,8 +17,11 @@ def settings(flags, out, ranks=1):
 @pytest.mark.parametrize(
     "flags, words",
     [
-        ("--seq_len=8", ["unknown flag --seq_len; --help"]),
-        ("-steps 2", ["unknown flag -steps;"]),
+        ("--seq_len=8", ["unknown flag --seq_len;", "--seq-len"]),
+        ("--seqlen 8", ["unknown flag --seqlen;", "--seq-len"]),
+        ("-seq-len 8", ["unknown flag -seq-len;", "--seq-len"]),
+        ("--re-compute", ["unknown flag --re-compute;", "--recompute"]),
+        ("--seq-length 8", ["unknown flag --seq-length; --help"]),
         ("-", ["unknown flag -;"]),
         ("--", ["unknown flag --;"]),
         ("--attention rings", ["ring|ulysses|hybrid", "rings"]),

@@ -160,6 +160,7 @@ def test_a_resume_keeps_the_sets_and_no_set_may_be_trained_on(tmp_path):
 def test_the_level_rate_and_its_descent(text, tmp_path, decay):
     flags = f"{TINY} --data {text} --steps 12 --warmup 2 --lr 0.01 --min-lr 0.002"
     train(f"{flags} --decay-steps {decay} --out {tmp_path}")
+    decay = min(decay, 10)  # the steps after the warm-up
     rest = [0.002 + 0.008 * (min(1, (12 - s) / decay) if decay else 1) for s in range(3, 13)]
     assert [step["lr"] for step in read_log(tmp_path)] == pytest.approx([0.005, 0.01, *rest])
 

@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
+import sys
 
 import pytest
 from folders import TINY, assert_same_run, snapshot, steps_in
-from harness import REFERENCE, ROOT, read_log, refused, train, write_text
+from harness import BUILD, ENV, REFERENCE, ROOT, read_log, refused, script, train, write_text
 
 
 def settings(out):
@@ -56,8 +57,9 @@ def test_the_stored_format_needs_only_its_data(out):
 
 
 @pytest.mark.parametrize("released", [False, True])
-@pytest.mark.parametrize("flags, warmup, min_lr", [("", 4, 1e-3), ("--warmup 1 --min-lr 0", 1, 0)])
+@pytest.mark.parametrize("flags, warmup, min_lr", [("", 2, 1e-3), ("--warmup 1 --min-lr 0", 1, 0)])
 def test_defaults_follow_the_steps_and_the_rate(text, out, released, flags, warmup, min_lr):
+    """But for a warm-up that has ended."""
     train(f"{TINY} --data {text} --steps 20 --stop-after 5 --out {out} {flags}")
     if released:
         as_released(out)
@@ -151,6 +153,99 @@ def test_a_finished_run_samples_and_changes_nothing(text, out):
     before = snapshot(out)
     again = train(f"--out {out} --resume --sample 9 --prompt ZQZ").stdout
     assert again.partition("ZQZ")[2] == first.partition("ZQZ")[2] != "" and snapshot(out) == before
+
+
+@pytest.mark.parametrize("split", ["--layout contiguous", "--chunk 2"])
+def test_bitwise_keeps_its_layout_and_chunk_on_other_ranks(tmp_path, text, out, split):
+    flags = f"{TINY} --data {text} --steps 4 --bitwise 4 {split}"
+    train(f"{flags} --out {tmp_path}/whole")
+    train(f"{flags} --out {out} --stop-after 2")
+    train(f"--out {out} --resume --threads 1", ranks=2)
+    assert_same_run(out, tmp_path / "whole")
+
+
+def test_more_steps_bring_back_no_warm_up(text, out):
+    train(f"{TINY} --data {text} --steps 20 --lr 1e-3 --decay-steps 0 --stop-after 2 --out {out}")
+    train(f"--out {out} --resume --steps 500 --stop-after 3")
+    train(f"--out {out} --resume --steps 900 --stop-after 4")
+    assert [line["lr"] for line in read_log(out)] == pytest.approx([5e-4, 1e-3, 1e-3, 1e-3])
+
+
+def test_a_warm_up_that_has_not_ended_follows_the_steps(text, out):
+    train(f"{TINY} --data {text} --steps 20 --stop-after 1 --out {out}")
+    train(f"--out {out} --resume --steps 500 --stop-after 2")
+    assert settings(out)["warmup"] == 50
+
+
+def test_a_mix_may_be_spelled_otherwise(tmp_path, text, out):
+    other = write_text(tmp_path / "other.txt", seed=1)
+    flags = f"{TINY} --data {text} --data {other} --mix 3,2 --steps 5"
+    train(f"{flags} --out {tmp_path}/whole")
+    train(f"{flags} --out {out} --stop-after 2")
+    assert "--mix" in refused(f"--out {out} --resume --mix 3.0,2.5")
+    train(f"--out {out} --resume --mix 3.0,2.0")
+    assert_same_run(out, tmp_path / "whole")
+
+
+def test_validation_sets_keep_their_names_in_another_directory(tmp_path, text, out, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_text("a.txt", 200, seed=1), write_text("b.txt", 200, seed=2)
+    sets = "--val-data a.txt --val-data b.txt --val-every 1"
+    train(f"{TINY} --data {text} {sets} --steps 3 --stop-after 1 --out out")
+    monkeypatch.chdir(out)
+    train("--out . --resume --stop-after 2")
+    monkeypatch.chdir("/")
+    train(f"--out {out} --resume")
+    names = [[one["data"] for one in line["val_sets"]] for line in read_log(out)]
+    assert names == 3 * [["a.txt", "b.txt"]]
+
+
+def test_validation_data_that_is_lost_can_be_given_up(tmp_path, text, out):
+    val = write_text(tmp_path / "val.txt", 200)
+    flags = f"{TINY} --data {text} --val-data {val} --val-every 1 --steps 4 --out {out} --resume"
+    train(f"{flags} --stop-after 1")
+    val.unlink()
+    assert "--val-data none" in refused(f"--out {out} --resume")
+    train(f"{flags} --val-data none --stop-after 2")
+    train(f"--out {out} --resume")
+    assert ["val_loss" in line for line in read_log(out)] == [True, False, False, False]
+
+
+def test_bitwise_and_the_descent_can_be_turned_off(tmp_path, text, out):
+    flags = f"{TINY} --data {text} --steps 6"
+    train(f"{flags} --out {tmp_path}/usual")
+    train(f"{flags} --bitwise 2 --decay-steps 1 --stop-after 1 --out {out}")
+    off = "--bitwise none --decay-steps none --threads 1"
+    assert "--bitwise)" not in train(f"--out {out} --resume {off} --stop-after 3", ranks=3).stdout
+    assert "--bitwise)" not in train(f"--out {out} --resume").stdout
+    rates = [[line["lr"] for line in read_log(run)[1:]] for run in (out, tmp_path / "usual")]
+    assert rates[0] == rates[1]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+@pytest.mark.parametrize("init_is_gone", [False, True])
+def test_a_damaged_checkpoint_is_not_blamed_on_init(tmp_path, text, out, name, init_is_gone):
+    model = shutil.copytree(REFERENCE / "llama", tmp_path / "model")
+    flags = f"--init {model} --data {text} --seq-len 16 --lr 1e-3 --steps 3 --save-every 1"
+    train(f"{flags} --stop-after 2 --out {out}")
+    os.truncate(out / "step-2" / name, 100)
+    if init_is_gone:
+        shutil.rmtree(model)
+    line = refused(f"--out {out} --resume")
+    assert f"{name} is damaged" in line and "fall back to step-1" in line and "--init" not in line
+    shutil.move(out / "step-2", tmp_path)
+    assert "resuming from step 1\n" in train(f"--out {out} --resume").stdout
+
+
+def test_what_the_tools_write_into_a_run_is_not_its_data(tmp_path):
+    text, out = write_text(tmp_path / "text.txt"), tmp_path / "out"
+    train(f"{TINY} --data {tmp_path} --steps 2 --stop-after 1 --out {out}")
+    script([sys.executable, ROOT / "scripts/watch", out, "--once"], 0, timeout=60)
+    needle = [sys.executable, ROOT / "scripts/needle", out / "latest", "--text", text, "--out", out]
+    needle += ["--lengths", "96", "--depths", "2", "--", BUILD / "cpu/train"]
+    script(needle, 0, env=ENV, timeout=60)
+    assert {"tensorboard", "needle.json", "needle.svg"} <= {path.name for path in out.iterdir()}
+    assert "20000 tokens in 1 file" in train(f"--out {out} --resume").stdout
 
 
 # ---- What this run did not write ----

@@ -2,11 +2,12 @@
 
 import os
 import re
+import shutil
 import statistics
 import subprocess
 
 import pytest
-from harness import REFERENCE, ROOT, SMALL, read_log, train
+from harness import REFERENCE, ROOT, SMALL, read_log, train, write_text
 
 # At this rate no weight moves, so every step and validation sees the same model.
 STILL = f"--init {REFERENCE}/llama --lr 0 --seq-len 40"
@@ -33,13 +34,43 @@ def test_validation_comes_when_asked_and_at_the_end(tmp_path, text, flags, steps
     assert [step["step"] for step in read_log(tmp_path) if "val_loss" in step] == steps
 
 
-@pytest.mark.parametrize("flags, steps", [("", [3, 6, 7]), ("--save-every 5", [5, 7])])
+@pytest.mark.parametrize(
+    "flag, scored", [("", 8), ("--val-windows all", 12), ("--val-windows 99", 12)]
+)
+def test_the_banner_gives_the_windows_that_are_scored(tmp_path, flag, scored):
+    val = write_text(tmp_path / "val.txt", 12 * 40 + 1)
+    console = train(f"{STILL} --val-data {val} --steps 0 {flag} --out {tmp_path}/run").stdout
+    assert re.search(rf"^val .* 12 windows.* {scored} are scored", console, re.MULTILINE)
+    assert sum(read_log(tmp_path / "run")[0]["val_targets_by_position"]) == 40 * scored
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_validation_on_a_copy_of_a_source_gets_a_notice(tmp_path, text, copy):
+    first, val = (write_text(tmp_path / f"{seed}.txt", seed=seed) for seed in (1, 2))
+    if copy:
+        shutil.copy(text, val)
+    console = train(f"{STILL} --data {first} --data {text} --val-data {val} --steps 1").stdout
+    notices = re.findall("^notice: .*", console, re.MULTILINE)
+    assert [str(val) in line and str(text) in line for line in notices] == [True] * copy
+
+
+def test_a_descent_longer_than_the_run_starts_at_the_peak(tmp_path, text):
+    flags = f"{STILL} --data {text} --steps 6 --warmup 2 --lr 1e-3 --min-lr 0 --decay-steps 50"
+    train(f"{flags} --out {tmp_path} --stop-after 3")
+    train(f"{flags} --out {tmp_path} --resume --stop-after 4")
+    train(f"--out {tmp_path} --resume")
+    rates = [step["lr"] for step in read_log(tmp_path)]
+    assert rates == pytest.approx([5e-4, 1e-3, 7.5e-4, 5e-4, 2.5e-4, 0])
+
+
+@pytest.mark.parametrize("flags, steps", [("", [4, 8, 9]), ("--save-every 5", [5, 9])])
 def test_a_run_saves_every_30_minutes_unless_told_otherwise(tmp_path, text, flags, steps):
+    """The fourth step is the first to end after three pauses of 11 minutes."""
     clock = tmp_path / "clock.so"
     build = [os.environ.get("CC", "cc"), "-shared", "-fPIC", ROOT / "tests/preload/clock.c"]
     subprocess.run([*build, "-o", clock], check=True)
     env = {"LD_PRELOAD": str(clock), "CLOCK_LOG": f"{tmp_path}/log.jsonl"}
-    train(f"{STILL} --data {text} --steps 7 --keep 9 --out {tmp_path} {flags}", env=env)
+    train(f"{STILL} --data {text} --steps 9 --keep 9 --out {tmp_path} {flags}", env=env)
     assert sorted(int(path.name[5:]) for path in tmp_path.glob("step-*")) == steps
 
 

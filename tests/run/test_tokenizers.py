@@ -205,7 +205,8 @@ def test_all_that_a_tokenizer_loads_comes_along(prepared):
 
 
 def test_no_stale_length_remains(prepared):
-    stale = {"max_sequence_length": 16, "n_positions": 64, "transformers_weights": "a.safetensors"}
+    stale = {"max_sequence_length": 16, "n_positions": 64}
+    stale["transformers_weights"] = "model.safetensors"
     model = write_bytewise(write_model(Path("t"), CONFIG | stale), merges=[("a", "b")])
     for name in ("config.json", "tokenizer.json"):
         (model / name).write_text((model / name).read_text(), "utf-8-sig")

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import BUILD, ENV, ROOT, SMALL, error_line, script
+from harness import BUILD, ENV, ROOT, SMALL, error_line, script, train
 from matplotlib.figure import Figure
 
 from context_tools import plots
@@ -68,6 +68,38 @@ def test_the_first_and_the_largest_difference(first, tmp_path):
 def test_every_logged_value_counts_by_default(first, tmp_path, key, value):
     other = write_run(tmp_path / "other", changes={4: {key: value}})
     assert f"step 4 ({key})" in compare(first, other, status=1)
+
+
+def with_weights(folder, **checkpoints):
+    for name, content in checkpoints.items():
+        (folder / name.replace("_", "-")).mkdir()
+        (folder / name.replace("_", "-") / "model.safetensors").write_text(content)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "theirs, status",
+    [
+        ({"step_9": "nine", "step_10": "ten"}, 0),
+        ({"step_9": "nine", "step_10": "TEN"}, 1),
+        ({"step_8": "eight"}, 0),  # of another step, so it shows nothing
+        ({}, 0),
+    ],
+)
+def test_the_last_weights_count_where_both_runs_have_them(tmp_path, theirs, status):
+    ours = with_weights(write_run(tmp_path / "a", 10), step_9="nine", step_10="ten")
+    other = with_weights(write_run(tmp_path / "b", 10), **theirs)
+    output = compare(ours, other, status=status)
+    assert ("step 10 (weights)" if status else "identical at all 10 steps") in output
+
+
+def test_an_update_that_no_log_shows_counts_unless_there_is_a_tolerance(text, tmp_path):
+    for decay in ("0", "0.5"):
+        flags = f"{SMALL} --data {text} --seq-len 16 --steps 1 --weight-decay {decay}"
+        train(f"{flags} --out {tmp_path / decay}")
+    runs = tmp_path / "0", tmp_path / "0.5"
+    assert "identical" not in compare(*runs, status=1)
+    assert "identical" not in compare(*runs, "--tolerance", "0", status=0)
 
 
 def test_validation_counts_where_both_runs_measured_it(first, tmp_path):
