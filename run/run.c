@@ -101,6 +101,10 @@ void run_make_up_validation(Run *r) {
     Validation val = validate_and_report(r);
     folder_log(&r->folder, r->folder.unvalidated, &val);
     end_validation(r, val);
+    if (r->step < r->last_step) return;
+    r->folder.has_saved = r->folder.name; // the resume has verified that checkpoint
+    folder_prune(&r->folder);
+    judge_last_checkpoint(r);
 }
 
 void run_without_steps(Run *r) {

@@ -1,5 +1,6 @@
 #include "backend/device.h"
 
+#include <malloc.h>
 #include <omp.h>
 #include <sched.h>
 #include <sys/auxv.h>
@@ -52,16 +53,18 @@ Device device_open(int threads) {
     if (!threads) threads = share;
     omp_set_dynamic(false);
     omp_set_num_threads(threads);
+    // For the sake of ulimit -v, threads share one heap, and take their stacks before the room is
+    // measured.
+    mallopt(M_ARENA_MAX, 1);
+#pragma omp parallel
+    sched_yield();
     Device device = {.sharers = world.host_size};
     snprintf(device.name, sizeof device.name, "CPU (%d-bit vectors), %d thread%s per rank",
              32 * LANES, threads, plural(threads));
     return device;
 }
 
-// Each thread maps a stack, an arena of malloc and its scratch, little of which it ever touches.
-size_t device_free_bytes(void) {
-    return host_free_bytes((size_t)omp_get_max_threads() * (100 << 20));
-}
+size_t device_free_bytes(void) { return host_free_bytes(); }
 
 void *device_alloc(size_t bytes) {
     enum { HUGE_PAGE = 2 << 20 };

@@ -139,12 +139,13 @@ static double free_under(int resource, const char *used) {
     return limit.rlim_cur - 1024 * system_number("/proc/self/status", used, 0);
 }
 
-size_t host_free_bytes(size_t still_to_map) {
-    double shared =
-        fmin(1024 * system_number("/proc/meminfo", "MemAvailable:", 1e12), free_in_groups());
-    double own =
-        fmin(free_under(RLIMIT_AS, "VmSize:"), free_under(RLIMIT_DATA, "VmData:")) - still_to_map;
-    return fmax(fmin(shared, own * world.host_size), 0);
+size_t host_free_bytes(void) {
+    return fmax(
+        fmin(1024 * system_number("/proc/meminfo", "MemAvailable:", 1e12), free_in_groups()), 0);
+}
+
+double host_free_addresses(void) {
+    return fmin(free_under(RLIMIT_AS, "VmSize:"), free_under(RLIMIT_DATA, "VmData:"));
 }
 
 const char *prepare_command(void) {

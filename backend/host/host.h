@@ -32,7 +32,7 @@ const char *os_problem(bool failed); // errno's, if a system call failed
 double seconds_on(clockid_t clock);
 #define seconds_now() seconds_on(CLOCK_MONOTONIC)
 
-// For all of this host's ranks together. `still_to_map` is address space that each will also take.
-size_t host_free_bytes(size_t still_to_map);
+size_t host_free_bytes(void);     // for all of this host's ranks together
+double host_free_addresses(void); // what ulimit -v and -d leave to this process
 // The number after `key` at the start of a line of a file, or `otherwise`.
 double system_number(const char *path, const char *key, double otherwise);

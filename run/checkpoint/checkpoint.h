@@ -22,8 +22,9 @@ typedef struct {
 Paths model_files(const char *folder); // all names in it, and in its folder of chat templates
 bool holds_tokenizer(const char *folder);
 // Reads a folder's files into memory, with any length limit raised to seq_len, or refuses them.
-// generation_config.json comes from a folder of its own.
-TokenizerFile *tokenizer_files_read(const char *folder, const char *generation_folder, int seq_len);
+// tokenizer.json and generation_config.json each come from a folder of their own.
+TokenizerFile *tokenizer_files_read(const char *folder, const char *vocabulary_folder,
+                                    const char *generation_folder, int seq_len);
 const char *tokenizer_files_write(const TokenizerFile *files, const char *folder);
 void raise_limits(json_t *config, int seq_len);
 
@@ -34,7 +35,7 @@ typedef struct {
 const char *vocabulary_read(Vocabulary *v, const char *folder); // leaves NULLs after a problem
 void vocabulary_free(Vocabulary v);
 uint64_t vocabulary_fingerprint(Vocabulary v, int doc_token); // as prepare.py records it
-uint64_t chat_template_hash(const char *folder);
+uint64_t chat_template_hash(const char *folder);              // or 0 if it has none
 
 // ---- huggingface.c: the folders that transformers reads and writes ----
 

@@ -1,7 +1,6 @@
 // A token that is new to a model needs a row in the embedding and the head. So does one whose row
 // is almost zero, as base models leave those of their chat tokens: each RMSNorm would blow that
-// row's gradient up. Such rows start at the mean row, which makes the token an ordinary, unlikely
-// one.
+// row's gradient up. Such rows start at the mean row, which makes their tokens merely unlikely.
 #include "run/checkpoint/checkpoint.h"
 
 static const char *const MATRICES[] = {"model.embed_tokens.weight", "lm_head.weight"};

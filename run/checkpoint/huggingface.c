@@ -166,6 +166,7 @@ void pretrained_load_weights(Params *params, const Pretrained *source) {
             "here nothing is padded, so it trains like any other",
             show(pad).text);
     Safetensors s = world.rank == 0 ? pretrained_weights(source) : (Safetensors){0};
+    // New rows lie at the end of their unit, so the stored tensors start where the grown ones do.
     Params shapes = stored_shapes(source), stored_part = *params;
     stored_part.tensors = shapes.tensors;
     safetensors_load(&stored_part, MASTER, &s, source->folder, true);

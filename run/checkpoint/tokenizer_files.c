@@ -103,13 +103,16 @@ static TokenizerFile keep_file(const char *folder, const char *name, int seq_len
     return (TokenizerFile){strdup(name), file};
 }
 
-TokenizerFile *tokenizer_files_read(const char *folder, const char *generation_folder,
-                                    int seq_len) {
+TokenizerFile *tokenizer_files_read(const char *folder, const char *vocabulary_folder,
+                                    const char *generation_folder, int seq_len) {
     Paths names = model_files(folder);
     TokenizerFile *files = host_alloc(names.count + 2, sizeof *files), *next = files;
-    for (int i = 0; i < names.count; i++)
-        if (matches("@(" VOCABULARIES "|" OTHERS ")", names.paths[i]))
-            *next++ = keep_file(folder, names.paths[i], seq_len);
+    for (int i = 0; i < names.count; i++) {
+        const char *name = names.paths[i];
+        if (matches("@(" VOCABULARIES "|" OTHERS ")", name))
+            *next++ = keep_file(strcmp(name, "tokenizer.json") ? folder : vocabulary_folder, name,
+                                seq_len);
+    }
     if (path_exists(path_in(generation_folder, "generation_config.json").text))
         *next = keep_file(generation_folder, "generation_config.json", seq_len);
     paths_free(names);
@@ -182,7 +185,7 @@ uint64_t vocabulary_fingerprint(Vocabulary v, int doc_token) {
 // As in transformers, a file of its own wins over the field of tokenizer_config.json.
 uint64_t chat_template_hash(const char *folder) {
     Bytes text;
-    bool in_config = read_whole(&text, path_in(folder, "chat_template.jinja").text);
+    bool in_config = read_whole(&text, path_in(folder, "chat_template.jinja").text) != NULL;
     json_t *config = NULL;
     if (in_config) {
         free(text.data);
@@ -191,7 +194,9 @@ uint64_t chat_template_hash(const char *folder) {
     }
     json_t *source = in_config ? json_incref(json_object_get(config, "chat_template"))
                                : json_string_nocheck((char *)text.data);
-    char *written = json_dumps(source, JSON_ENCODE_ANY); // a text, or a list of named ones
+    char *written = json_is_null(source)
+                        ? NULL
+                        : json_dumps(source, JSON_ENCODE_ANY); // a text, or a list of named ones
     uint64_t hash = written ? checksum((Bytes){(uint8_t *)written, strlen(written)}, 0) : 0;
     free(written);
     free(text.data);

@@ -44,7 +44,7 @@ static Room room_of(const Card *card, MemoryFlags memory, int ranks) {
     if (card && !isfinite(gib)) gib = 0.95 * card->gib - (ranks > 1 ? 2 : 1);
     int per_host = MIN(ranks, 8);
     return (Room){gib * GIB, memory.host * GIB / per_host, INFINITY, per_host,
-                  gib == memory.device};
+                  gib == memory.device ? "--memory" : NULL};
 }
 
 // Ranks wait for each other at every ring step, so a step lasts as long as its slowest rank.

@@ -39,10 +39,21 @@ static Device open_and_connect(const Options *o, const Split *split) {
     return device;
 }
 
+// ulimit -v also counts a file of weights, which is mapped whole while it is read.
+static double free_addresses(const Options *o) {
+    Params params = params_describe(&o->work.config, (Group){.size = 1});
+    double file = o->init || o->out.path ? 4.0 * params.unpadded_count : 0;
+    params_free(&params);
+    return fmax(host_free_addresses() - file, 0);
+}
+
 // All ranks take the least room of any, so that they choose the same way.
-static Room measure_room(MemoryFlags flags, const Device *device) {
-    double free_here = (double)device_free_bytes() / device->sharers,
-           free_host = host_free_bytes(0);
+static Room measure_room(const Options *o, const Device *device) {
+    MemoryFlags flags = o->memory;
+    double addresses = free_addresses(o);
+    double free_host = fmin(host_free_bytes(), addresses * world.host_size);
+    double free_here = (double)device_free_bytes() / device->sharers;
+    if (!backend.is_gpu) free_here = fmin(free_here, addresses);
     // The margin is for MPI, and for the code that CUDA loads at a kernel's first use.
     double margin = fmin(free_here / 16, 2 * GIB);
     double asked = flags.device * GIB, asked_host = flags.host * GIB;
@@ -57,7 +68,8 @@ static Room measure_room(MemoryFlags flags, const Device *device) {
         room.both = fmin(room.both, r->both);
     }
     free(all);
-    room.by_flag = room.device == asked;
+    if (ranks_any(!backend.is_gpu && free_here == addresses)) room.set_by = "ulimit";
+    if (room.device == asked) room.set_by = "--memory";
     return room;
 }
 
@@ -97,7 +109,7 @@ static void check_products(const Config *config, const Split *split) {
 Placement devices_open(const Options *o, const Split *split) {
     const Workload *work = &o->work;
     Device device = open_and_connect(o, split);
-    Room room = measure_room(o->memory, &device);
+    Room room = measure_room(o, &device);
     Fit fit = fit_choose(*work, room);
     if (!fit.fits)
         refuse("this run does not fit in memory: %s; %s (see --plan)", fit_text(fit, room).text,

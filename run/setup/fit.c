@@ -70,7 +70,7 @@ Text fit_text(Fit f, Room room) {
     double host = fmin(room.host, fmax(room.both - f.need.total, 0));
     return text_of("a rank needs %s (%.0f bytes) and has room for %s (%.0f bytes)%s%s",
                    bytes_text(f.need.total).text, f.need.total, bytes_text(room.device).text,
-                   room.device, text_if(room.by_flag, " by --memory"),
+                   room.device, text_if(room.set_by, " by %s", room.set_by),
                    text_if(f.need.host && isfinite(host),
                            ", and needs %s of host memory and has %s", bytes_text(f.need.host).text,
                            bytes_text(host).text));

@@ -169,7 +169,7 @@ static void check_extension(const Options *o, const Rope *r, const Pretrained *m
 // `model` is that of --init, or NULL.
 static Rope settle_rope(const Options *o, Rope own, const Pretrained *model) {
     if (o->work.config.rope.theta) own.theta = o->work.config.rope.theta;
-    // A run keeps the original context that it began with, however this version reads --init.
+    // The maths of llama3 and yarn depend on the original context, so a run keeps the one it had.
     const json_t *saved = json_object_get(o->resumed, "rope_scaling");
     int original = json_integer_value(json_object_get(saved, "original_max_position_embeddings"));
     if (model && original && o->resumed_step) own.original_context = original;
@@ -196,24 +196,30 @@ static void settle_doc_token(Options *o, const Tokens *lead) {
             recorded);
 }
 
-// A size comes from its flag, or else the preset, or else `model`, which is that of --init or NULL.
-static void settle_model(Options *o, const Pretrained *model, int data_vocab) {
-    Config grown = model ? model->config : (Config){0};
-    const Config *loaded = model ? &grown : NULL;
-    if (model) grown.vocab = model->rows;
-    if (o->resumed_step) grown.vocab = MAX(grown.vocab, saved_number(o, "vocab"));
-    const Config *preset = loaded && o->preset < 0 ? loaded : &PRESETS[o->preset].config;
-    const Config *base = loaded ?: preset;
-    Config *c = &o->work.config;
-    if (!loaded && !c->kv_heads && c->heads) c->kv_heads = gcd(preset->kv_heads, c->heads);
+// The sizes are those of --init, with room for any new tokens. Flags may only repeat them.
+static void take_sizes(Options *o, const Pretrained *model) {
+    Config *c = &o->work.config, grown = model->config;
+    grown.vocab = MAX(model->rows, o->resumed_step ? saved_number(o, "vocab") : 0);
     for (int i = 0; i < SIZE_COUNT; i++) {
-        if (!c->sizes[i]) c->sizes[i] = preset->sizes[i] ?: base->sizes[i];
-        if (model && c->sizes[i] == model->config.sizes[i]) c->sizes[i] = loaded->sizes[i];
-        if (loaded && c->sizes[i] != loaded->sizes[i])
-            refuse("%s %d%s contradicts the model in %s, which has %d; leave the flag out",
-                   SIZES[i].flag, c->sizes[i], o->preset < 0 ? "" : " (or its value in --model)",
-                   o->init, loaded->sizes[i]);
+        int stored = model->config.sizes[i], size = grown.sizes[i];
+        int of_preset = o->preset < 0 ? 0 : PRESETS[o->preset].config.sizes[i];
+        int asked = c->sizes[i] ?: of_preset;
+        if (asked && asked != (c->sizes[i] ? size : stored))
+            refuse("%s %d%s contradicts the model in %s, which has %d%s; leave the flag out",
+                   SIZES[i].flag, asked, text_if(o->preset >= 0, " (or its value in --model)"),
+                   o->init, stored, text_if(size != stored, " and grows to %d", size));
+        c->sizes[i] = size;
     }
+}
+
+// `model` is that of --init, or NULL. Without it, a size comes from its flag, or else the preset.
+static void settle_model(Options *o, const Pretrained *model, int data_vocab) {
+    const Config *base = model ? &model->config : &PRESETS[o->preset].config;
+    Config *c = &o->work.config;
+    if (model) take_sizes(o, model);
+    if (!c->kv_heads && c->heads) c->kv_heads = gcd(base->kv_heads, c->heads);
+    for (int i = 0; i < SIZE_COUNT; i++)
+        if (!c->sizes[i]) c->sizes[i] = base->sizes[i];
     if (!c->vocab) c->vocab = MAX(data_vocab, o->work.split.doc_token + 1);
     if (!c->head_dim && c->dim % c->heads)
         refuse("--heads %d does not divide --dim %d; change one, or give --head-dim", c->heads,

@@ -67,7 +67,7 @@ int64_t inputs_targets(Inputs *in, int64_t first, int count); // in these window
 typedef struct {
     double device, host, both; // bytes for one rank: on its device, pinned, and the two together
     int ranks_per_host;
-    bool by_flag; // --memory has set the device's room
+    const char *set_by; // the limit on the device's room, or NULL if that is what is free
 } Room;
 
 typedef struct {

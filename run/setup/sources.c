@@ -18,16 +18,28 @@ static void sum_up_training_data(Sources *s) {
     }
 }
 
-// A set keeps the name that the log has for it, even if a resume finds it by another path.
-// One that is a copy of a source gets a notice.
+// A set keeps the name that the log has for it, even if a resume finds it by another path. A run of
+// before version 0.3.0 records only the path, as it was given.
+static const char *name_in_log(const Tokens *t, const json_t *saved) {
+    size_t i;
+    json_t *set;
+    json_array_foreach(json_object_get(saved, "val_sets"), i, set) {
+        const char *hash = json_string_value(json_object_get(set, "hash")) ?: "";
+        const char *name = json_string_value(json_object_get(set, "name"));
+        if (name && strtoull(hash, NULL, 16) == t->hash) return name;
+    }
+    const char *directory = json_string_value(json_object_get(saved, "directory")) ?: "";
+    json_array_foreach(json_object_get(saved, "val_data"), i, set) {
+        const char *path = json_string_value(json_array_get(set, 0) ?: set);
+        if (path && !strcmp(t->name, path_in(directory, path).text)) return path;
+    }
+    return t->name;
+}
+
 static void take_validation_sets(Sources *s, const json_t *saved) {
     for (int i = 0; i < s->val_count; i++) {
         Tokens *t = &s->streams[s->train_count + i];
-        const json_t *before = json_array_get(json_object_get(saved, "val_sets"), i);
-        json_t *hash = hash_json(t->hash);
-        if (json_equal(json_object_get(before, "hash"), hash))
-            t->name = json_string_value(json_object_get(before, "name")) ?: t->name;
-        json_decref(hash);
+        t->name = name_in_log(t, saved);
         for (const Tokens *trained = s->streams; trained < s->streams + s->train_count; trained++)
             if (trained->hash == t->hash && trained->count == t->count)
                 say("notice: --val-data %s has the same tokens as --data %s, so it holds nothing "
@@ -56,7 +68,10 @@ Sources sources_open(const DataFlags *flags, const Resumed *resumed, bool trains
     if (world.rank == 0) tokenizer_check(&s);
     if (s.lead && s.train_count && (!resumed->model_folder || s.lead->chat_file))
         s.carried = s.lead->chat_file ?: s.lead->files;
-    if (world.rank == 0 && resumed->step == 0) tokenizer_compare_added(&s, trains);
+    // A run of before version 0.3.0, which records no val_sets, added no tokens when it began.
+    bool began_without = resumed->settings && !json_object_get(resumed->settings, "val_sets");
+    if (world.rank == 0 && resumed->step == 0 && !began_without)
+        tokenizer_compare_added(&s, trains);
     ranks_broadcast(&s.pretrained.rows, sizeof s.pretrained.rows);
     take_validation_sets(&s, resumed->settings);
     if (!s.vocab) s.vocab = 256;

@@ -62,7 +62,9 @@ static Vocabulary vocabulary_like(Origin shards, const char *folder) {
 // What the shards' tokenizers have shown so far.
 typedef struct {
     Vocabulary own;        // the model's, or NULLs
-    json_t *new_tokens;    // for each tokenizer of --data, those that the model lacks; most first
+    json_t *new_tokens;    // for each tokenizer of --data, those that the model lacks; the longest
+                           // list first
+    json_t *added;         // the added tokens of all shards
     const TokenFile *chat; // the latest shard of conversations
     uint64_t template;     // its hash
 } Seen;
@@ -111,6 +113,19 @@ static json_t *compare_ids(const Sources *s, Vocabulary own, Vocabulary theirs,
     return lacking;
 }
 
+static void compare_added(Seen *seen, Vocabulary theirs, const TokenFile *shard) {
+    const char *name;
+    json_t *id;
+    json_object_foreach(theirs.added, name, id) {
+        const json_t *known = json_object_get(seen->added, name);
+        if (known && !json_equal(known, id))
+            refuse("%s has the token %s as %s, but other shards have it as %s; prepare all with "
+                   "one --tokenizer",
+                   shard->path, show(json_string(name)).text, show(id).text, show(known).text);
+        json_object_set(seen->added, name, id);
+    }
+}
+
 // Of the tokenizers of --data, checkpoints carry the one for conversations, or else the one that
 // adds the most tokens.
 static void compare_shard(Sources *s, Seen *seen, const Tokens *data, const TokenFile *shard) {
@@ -126,6 +141,7 @@ static void compare_shard(Sources *s, Seen *seen, const Tokens *data, const Toke
         }
         json_decref(lacking);
     }
+    compare_added(seen, theirs, shard);
     vocabulary_free(theirs);
 }
 
@@ -152,10 +168,23 @@ static void add_tokens(Pretrained *model, json_t *lists, Vocabulary carried,
                 model->config.vocab, model->rows));
 }
 
+// A chat model's tokenizer may rename spare tokens of its base.
+static void note_lost_tokens(Vocabulary own, Vocabulary carried) {
+    json_t *lost = json_copy(own.added), *id;
+    const char *name;
+    json_object_foreach(carried.all, name, id) json_object_del(lost, name);
+    if (json_object_size(lost))
+        say("notice: that tokenizer lacks the model's %s", some_tokens(lost).text);
+    json_decref(lost);
+}
+
 static void prepare_rows(Sources *s, const Seen *seen) {
     Pretrained *model = &s->pretrained;
     Vocabulary carried = vocabulary_like(s->lead->origin, copy_beside(s->carried).text);
-    if (json_array_size(seen->new_tokens)) add_tokens(model, seen->new_tokens, carried, s->carried);
+    if (json_array_size(seen->new_tokens)) {
+        add_tokens(model, seen->new_tokens, carried, s->carried);
+        note_lost_tokens(seen->own, carried);
+    }
     json_t *added = carried.added ?: seen->own.added, *suspects = s->lead->chat_file ? added : NULL;
     if ((suspects || model->rows > model->config.vocab) && holds_model(model->folder)) {
         json_t *untrained = fresh_rows_find(model, suspects);
@@ -169,17 +198,17 @@ static void prepare_rows(Sources *s, const Seen *seen) {
 }
 
 void tokenizer_compare_added(Sources *s, bool trains) {
-    Seen seen = {vocabulary_of(&s->pretrained), .new_tokens = json_array()};
+    Seen seen = {vocabulary_of(&s->pretrained), .new_tokens = json_array(), .added = json_object()};
     for (const Tokens *t = s->streams; t < s->streams + s->train_count + s->val_count; t++)
         for (const TokenFile *shard = t->files; shard < t->files + t->file_count; shard++) {
             bool same_folder =
                 shard > t->files && !strcmp(copy_beside(shard).text, copy_beside(shard - 1).text);
-            if (!same_folder && (seen.own.all || shard->format.longest_conversation))
-                compare_shard(s, &seen, t, shard);
+            if (!same_folder) compare_shard(s, &seen, t, shard);
         }
     if (trains && seen.own.all && s->carried) prepare_rows(s, &seen);
     vocabulary_free(seen.own);
     json_decref(seen.new_tokens);
+    json_decref(seen.added);
 }
 
 // ---- What checkpoints carry ----
@@ -190,28 +219,30 @@ static bool has_vocabulary_like(Origin shards, const char *folder) {
     return v.all;
 }
 
-// The shards' generation_config.json is for a new model, or one that learns their conversations.
-// Any other keeps its own.
+// The shards' tokenizer: their copy of it, or once that is gone, the checkpoint's. Or NULL.
+static const char *find_carried(const Sources *s, const char *copy, const char *checkpoint) {
+    if (!s->carried || s->lead->origin.fingerprint <= BYTES_FINGERPRINT) return NULL;
+    if (has_vocabulary_like(s->lead->origin, copy)) return copy;
+    if (has_vocabulary_like(s->lead->origin, checkpoint)) return checkpoint;
+    say("notice: checkpoints get no tokenizer or chat template from --data, since %s is gone",
+        quoted(copy).text);
+    return NULL;
+}
+
 void tokenizer_keep(Sources *s, const char *checkpoint, int seq_len) {
     Pretrained *model = &s->pretrained;
-    const char *own = model->folder && checkpoint ? checkpoint : model->folder;
-    const char *folder = own;
-    bool learns_ends = false;
     Text copy = s->carried ? copy_beside(s->carried) : (Text){""};
-    if (s->carried && s->lead->origin.fingerprint > BYTES_FINGERPRINT) {
-        const char *theirs =
-            has_vocabulary_like(s->lead->origin, copy.text) ? copy.text : checkpoint;
-        if (theirs == copy.text || has_vocabulary_like(s->lead->origin, theirs)) {
-            folder = theirs;
-            learns_ends = !own || s->lead->chat_file;
-        } else {
-            say("notice: checkpoints get no tokenizer or chat template from --data, since %s is "
-                "gone",
-                quoted(copy.text).text);
-        }
+    const char *own = model->folder && checkpoint ? checkpoint : model->folder;
+    const char *theirs = find_carried(s, copy.text, checkpoint);
+    if (theirs && (!own || s->lead->chat_file)) {
+        // A new model, or one that learns conversations, also stops where the shards' texts do.
+        model->tokenizer_files = tokenizer_files_read(theirs, theirs, theirs, seq_len);
+        object_read(&model->generation, path_in(theirs, "generation_config.json").text);
+    } else if (theirs) {
+        // Texts bring new tokens, but leave a chat model its template.
+        const char *rest = chat_template_hash(own) ? own : theirs;
+        model->tokenizer_files = tokenizer_files_read(rest, theirs, own, seq_len);
+    } else if (own) {
+        model->tokenizer_files = tokenizer_files_read(own, own, own, seq_len);
     }
-    if (folder)
-        model->tokenizer_files = tokenizer_files_read(folder, learns_ends ? folder : own, seq_len);
-    if (learns_ends)
-        object_read(&model->generation, path_in(folder, "generation_config.json").text);
 }
