@@ -77,8 +77,9 @@ void run_end_step(Run *r, const Step *step) {
     r->unvalidated = NULL;
     json_decref(line);
 
-    bool stop = ranks_any(ranks_stop_signal());
-    if (stop || save_due) save(r);
+    if (save_due) save(r);
+    bool stop = ranks_any(ranks_stop_signal()); // which may have come during that save
+    if (stop) save(r);
     if (!stop) judge_crowded_folder(r);
     folder_prune(&r->folder);
     if (stop && !last) stop_for_signal(r);

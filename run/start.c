@@ -69,7 +69,8 @@ static void load_model(Run *r, Split split) {
         pretrained_load_weights(&m->params, &r->source);
     else
         params_randomize(&m->params, o->data.seed);
-    model_reserve_work(m, &r->work, &r->pinned); // only now, since loading maps whole files
+    if (r->step == 0) fresh_rows_write(&m->params, &r->source);
+    model_reserve_work(m, &r->work, &r->pinned);
 }
 
 // Only now that nothing can refuse the run does it write to its folder.

@@ -172,7 +172,6 @@ void pretrained_load_weights(Params *params, const Pretrained *source) {
     safetensors_load(&stored_part, MASTER, &s, source->folder, true);
     safetensors_close(&s);
     params_free(&shapes);
-    fresh_rows_write(params, source);
 }
 
 // The hash is of the first values of each tensor, whatever its dtype and its file.

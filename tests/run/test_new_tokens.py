@@ -211,3 +211,20 @@ def test_the_shards_of_llm_c_get_a_notice():
     Path("web.bin").write_bytes(header + np.arange(200, dtype="<u2").tobytes())
     said = notices(train(f"--init model --data web.bin {STILL}"))
     assert "nothing shows that --data is of the model's tokenizer" in said
+
+
+def test_shards_that_disagree_on_a_new_token_are_refused(prepare):
+    base_model()
+    prepare(TEXTS)
+    prepare(TEXTS, [END, CLOSE, OPEN], out="other")
+    assert "other shards have it as" in refused(f"{TRAIN} --val-data other/train")
+
+
+def test_texts_with_a_new_token_leave_a_chat_model_its_template(prepare):
+    base_model(QWEN_TOKENS, 259)
+    Path("model/chat_template.jinja").write_text(TEMPLATE)
+    prepare(TEXTS, [*QWEN_TOKENS, "<new>"], template=None)
+    assert "and grows to 260" in refused(f"{TRAIN} --vocab 259")
+    train(TRAIN)
+    assert Path("run/latest/chat_template.jinja").read_text() == TEMPLATE
+    assert added_tokens()["<new>"] == 259 and saved("tokenizer_config.json")["eos_token"] == END

@@ -17,6 +17,7 @@ sys.path.insert(0, str(ROOT / "tests/helpers"))
 from chats import chat, served  # noqa: E402
 
 BASE, NEW, TOLERANCE = "HuggingFaceTB/SmolLM2-135M", ["<gene>", "<dose>"], 1e-3
+PREPARE = f"python {ROOT}/data/prepare.py --tokenizer chat --pack 128 --val-fraction 0"
 
 
 def records(numbers):
@@ -35,8 +36,8 @@ with tempfile.TemporaryDirectory() as work, torch.no_grad():
     for name, numbers in (("a", range(200)), ("b", range(200, 208))):
         Path(work, f"{name}.jsonl").write_text("\n".join(map(json.dumps, records(numbers))))
     for command in (
-        f"python {ROOT}/data/prepare.py a.jsonl --tokenizer chat --pack 128 --val-fraction 0 --out a",
-        f"python {ROOT}/data/prepare.py b.jsonl --tokenizer chat --pack 128 --val-fraction 0 --out b",
+        f"{PREPARE} a.jsonl --out a",
+        f"{PREPARE} b.jsonl --out b",
         f"{ROOT}/build/cpu/train --init base --lr 1e-3 --data a/train --val-data b/train "
         "--seq-len 128 --steps 30 --val-windows all --out run",
     ):
