@@ -7,4 +7,4 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "scripts"))
 from context_tools.console import launch  # noqa: E402
 
-launch("prepare", "transformers,jinja2,datasets,ijson,xopen")
+launch("prepare", "transformers,jinja2,datasets,xopen")

@@ -5,11 +5,13 @@
 enum { CHECKED_TOKENS = 1 << 20, SHUFFLE_ROUNDS = 8 };
 
 Windows windows_open(Tokens *tokens, int seq_len, int vocab, bool shuffle, uint64_t seed) {
+    int run = tokens->files->format.pack ?: 1;
+    int64_t longest = (tokens->count - 1) / run * run;
     if (tokens->count <= seq_len)
         refuse("%s %s has %" PRId64 " tokens, but one window of --seq-len %d takes %d; give more "
                "data%s",
                tokens->flag, tokens->name, tokens->count, seq_len, seq_len + 1,
-               text_if(tokens->count > 1, ", or use --seq-len %d or less", (int)tokens->count - 1));
+               text_if(longest > 0, ", or use --seq-len %d or less", (int)longest));
 
     for (const TokenFile *file = tokens->files; file < tokens->files + tokens->file_count; file++)
         if (file->format.pack && (seq_len % file->format.pack || file->start % file->format.pack))

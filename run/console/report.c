@@ -56,7 +56,7 @@ static void report_data(const Workload *work, const char *label, Mix mix, const 
                 mean_context(w, work->split.doc_token)));
     if (t->chat_file && !t->chat_file->format.pack)
         say("notice: in %s, an answer whose conversation began before its window is no target; "
-            "prepare it with --pack",
+            "prepare it again, which packs it",
             t->flag);
 }
 

@@ -15,7 +15,7 @@ const Flag FLAGS[] = {
     {.help = "Data"},
     {"data", "PATH", F_PATHS, AT(data.train), 0, 0, FREE, "(required)", "text or token files, a folder or a glob; repeat it for each source"},
     {"mix", "A,B,...", F_TEXT, AT(data.mix), 0, 0, FIXED, "(their sizes)", "the sources' shares of the windows"},
-    {"seq-len", "T", F_TOKENS, AT(work.split.seq_len), 1, MAX_SEQ_LEN, FIXED, "1k", "tokens in a sequence, over all its ranks"},
+    {"seq-len", "T", F_TOKENS, AT(work.split.seq_len), 1, MAX_SEQ_LEN, FIXED, "(1k, or the next multiple of the packed runs)", "tokens in a sequence, over all its ranks"},
     {"doc-token", "ID|none", F_INT, AT(work.split.doc_token), 0, MAX_VOCAB - 1, FIXED, "(what prepare.py recorded)", "starts a document, which attention stays inside"},
     {"token-type", TOKEN_TYPES, F_CHOICE, AT(data.token_type), 0, 0, FREE, "(a .idx file's, else uint16)", "what files with no header hold"},
     {"val-data", "PATH|none", F_PATHS, AT(data.val), 0, 0, FREE, "(none)", "files to measure a validation loss on; repeat it for each set"},

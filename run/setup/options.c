@@ -187,6 +187,21 @@ static Rope settle_rope(const Options *o, Rope own, const Pretrained *model) {
 
 // ---- What the model and the data decide ----
 
+// Windows must not cut the runs of any packed file.
+static int default_seq_len(const Sources *s) {
+    int64_t multiple = 1;
+    for (const Tokens *t = s->streams; t < s->streams + s->train_count + s->val_count; t++)
+        for (const TokenFile *file = t->files; file < t->files + t->file_count; file++) {
+            int run = file->format.pack ?: 1;
+            multiple *= run / gcd(multiple, run);
+            if (multiple > MAX_SEQ_LEN)
+                refuse("no --seq-len is a multiple of the runs of %s and of the files before it; "
+                       "prepare all with one --pack",
+                       file->path);
+        }
+    return round_up(1024, multiple);
+}
+
 static void settle_doc_token(Options *o, const Tokens *lead) {
     if (!lead || !lead->origin.fingerprint) return;
     int given = o->work.split.doc_token, recorded = lead->origin.doc_token;
@@ -281,6 +296,7 @@ static void settle_schedule(Options *o, const Sources *sources) {
 const Options *options_settle(const Options *asked, const Sources *sources) {
     Options *o = host_alloc(1, sizeof *o);
     *o = *asked;
+    if (!flag_given(o, "seq-len")) o->work.split.seq_len = default_seq_len(sources);
     settle_doc_token(o, sources->lead);
     settle_model(o, o->init ? &sources->pretrained : NULL, sources->vocab);
     // A second stage takes its windows in another order than the first did.

@@ -1,36 +1,29 @@
 """Reads files as texts and conversations, a bounded piece at a time."""
 
-import csv
 import io
 import json
 import os
 import re
 import sys
 from collections.abc import Generator, Iterator
-from functools import partial
-from itertools import islice, product
 from pathlib import Path
 from typing import Any, TextIO
 
-import ijson
-import pyarrow.parquet
+import pyarrow
 from tqdm import tqdm
 from xopen import xopen
 
-from . import records
+from . import records, tables
 from .faults import Faults, InputError
 from .pieces import Piece, cut_document
-from .sources import COMPRESSED
+from .tables import Rows
 
 CHUNK_CHARS = 1 << 16
-LINE_LIMIT = 1 << 28  # characters in one line of JSON or one cell of CSV, which is parsed whole
-TABLE_ROWS = 32  # read together; each may be a book
-PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff"
+COMPRESSED = r"(\.(gz|bz2|xz|zstd?|lz4))?$"
 # How JSON Lines start: with one object and no more, two lines that open one, or a very long line.
 JSON_LINES = re.compile(r'\{ *"(.*\}\s*\Z|.*\n\s*\{|.{9999,}\Z)')
 
-Rows = Iterator[tuple[str, Any]]  # each record's place, and the record or its InputError
-Item = Piece | records.Conversation
+Item = Piece | records.Conversation | records.TokenIds
 
 
 def text_chunks(stream: TextIO) -> Iterator[str]:
@@ -44,64 +37,9 @@ def text_chunks(stream: TextIO) -> Iterator[str]:
         yield chunk
 
 
-def json_lines(stream: TextIO) -> Rows:
-    for number, line in enumerate(iter(partial(stream.readline, LINE_LIMIT), ""), 1):
-        if len(line) == LINE_LIMIT:
-            raise InputError(f"line {number} reaches {LINE_LIMIT} characters; make it a text file")
-        try:
-            if line := line.lstrip("\ufeff").strip():  # joining files leaves their BOMs inside
-                yield f"line {number}", json.loads(line)
-        except (ValueError, RecursionError) as error:
-            yield f"line {number}", InputError(f"it is no whole JSON object ({error!s:.80})")
-
-
-def json_values(stream: TextIO, prefix: str) -> Rows:
-    """ijson's faster back ends change half a surrogate pair, and refuse long integers. This one
-    frees its text only where a piece ends between two values, so the pieces end at a brace."""
-    text = ijson.from_iter(p.encode() for c in text_chunks(stream) for p in c.rpartition("}") if p)
-    values = ijson.get_backend("python").items(text, prefix, use_float=True, multiple_values=True)
-    return ((f"record {number}", value) for number, value in enumerate(values, 1))
-
-
-def csv_rows(stream: TextIO, above: int, names: list[str], **dialect: Any) -> Rows:
-    """The rows after the header, which has that many lines above it."""
-    csv.field_size_limit(LINE_LIMIT)
-    reader = csv.reader(islice(stream, above + 1, None), strict=True, **dialect)
-    for cells in filter(lambda row: any(map(str.strip, row)), reader):  # those that are not blank
-        uneven = len(cells) < len(names) or any(cells[len(names) :])
-        fault = InputError(f"it has {len(cells)} cells, not {len(names)}; put each text in quotes")
-        record = dict(zip(names, cells, strict=False))
-        yield f"line {above + 1 + reader.line_num}", fault if uneven else record
-
-
-def from_table(value: Any, kind: Any) -> Any:
-    """A struct has the keys of every row, as null where a row lacks them."""
-    if isinstance(value, list):
-        return [from_table(item, kind.value_type) for item in value]
-    if isinstance(value, dict):
-        return {k: from_table(x, kind.field(k).type) for k, x in value.items() if x is not None}
-    if isinstance(kind, pyarrow.JsonType):
-        return records.unquoted(value)
-    return str(value) if pyarrow.types.is_temporal(kind) else value
-
-
-def table_rows(raw: io.BufferedReader, field: str) -> Rows:
-    def used(names: list[str]) -> list[str]:
-        return [name for name in names if name == field or records.KEYS.match(name)] or names
-
-    if raw.peek().startswith(PARQUET):
-        table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-        batches = table.iter_batches(TABLE_ROWS, None, used(table.schema_arrow.names), False)
-    else:  # an Arrow file is a stream between two signatures
-        raw.seek(len(ARROW_FILE) * raw.peek().startswith(ARROW_FILE))
-        batches = (batch.select(used(batch.schema.names)) for batch in pyarrow.ipc.open_stream(raw))
-    rows = (from_table(row, batch.schema) for batch in batches for row in batch.to_pylist())
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
-
-
 def rows_or_text(raw: io.BufferedReader, field: str, notes: set[str]) -> Rows | io.TextIOWrapper:
-    if raw.peek().startswith((PARQUET, ARROW_FILE, ARROW_STREAM)):
-        return table_rows(raw, field)
+    if raw.peek().startswith((tables.PARQUET, tables.ARROW_FILE, tables.ARROW_STREAM)):
+        return tables.table_rows(raw, field)
     unpacked: Any = xopen(raw, "rb", threads=0)
     if raw.name.endswith(".lz4"):  # the one format that xopen lacks
         unpacked = pyarrow.CompressedInputStream(raw, "lz4")
@@ -113,23 +51,32 @@ def rows_or_text(raw: io.BufferedReader, field: str, notes: set[str]) -> Rows | 
     head = "\n".join(first_lines).lstrip()
     suffix = Path(re.sub(COMPRESSED, "", raw.name.lower())).suffix
     if suffix in (".csv", ".tsv"):
-        marks = "\t,;|" if suffix == ".tsv" else ",;\t|"
-        for (above, line), mark in product(enumerate(first_lines[:20]), marks):
-            names = [name.strip().lower() for name in next(csv.reader([line], delimiter=mark))]
-            names = [field if name == field.lower() else name for name in names]
-            if field in names or records.has_conversation(names, field):
-                notes.update(["lines above a CSV file's header were left out"] * bool(above))
-                spaced = f"{mark} " in line
-                return csv_rows(stream, above, names, delimiter=mark, skipinitialspace=spaced)
+        delimiters = "\t,;|" if suffix == ".tsv" else ",;\t|"
+        if header := tables.find_header(first_lines[:20], delimiters, field):
+            if header.line > 1:
+                notes.add("lines above a CSV file's header were left out")
+            return tables.csv_rows(stream, header)
         if field != "text":
             raise InputError(f"its first line, {head.splitlines()[:1]!r:.80}, has no {field!r}")
         notes.add("a CSV file was read as one text, header and all; --field takes a column instead")
     elif suffix in (".json", ".jsonl", ".ndjson"):
         spread = head.startswith(("[", "{\n"))  # one array, or objects of several lines each
-        return json_values(stream, "item" * (head[0] == "[")) if spread else json_lines(stream)
+        return tables.unfolded(tables.json_values(stream) if spread else tables.json_lines(stream))
     elif suffix != ".txt" and JSON_LINES.match(head):
-        return json_lines(stream)
+        return tables.json_lines(stream)
     return stream
+
+
+def starts_with_content(path: Path, field: str) -> bool:
+    """Is this a table whose first record has a text, a conversation or token ids?"""
+    try:
+        with path.open("rb") as raw:
+            rows = rows_or_text(raw, field, set())
+            return not isinstance(rows, io.TextIOWrapper) and records.has_content(
+                next(rows)[1].keys(), field
+            )
+    except Exception:  # reading the file will tell what is wrong with it
+        return False
 
 
 def file_items(raw: io.BufferedReader, field: str, faults: Faults) -> Iterator[Item]:
@@ -142,7 +89,12 @@ def file_items(raw: io.BufferedReader, field: str, faults: Faults) -> Iterator[I
             if isinstance(record, InputError):
                 raise record
             found = records.read_record(record, field, where, faults.notes)
-            yield from cut_document([found], where) if isinstance(found, str) else [found]
+            if isinstance(found, str):
+                yield from cut_document([found], where)
+            elif found is None:
+                faults.counts["labelled false"] += 1
+            elif found[0]:  # or else it has no ids
+                yield found
 
 
 def read_file(path: Path, field: str, faults: Faults, bar: Any) -> Iterator[Item]:

@@ -25,6 +25,8 @@ class Encoder:
     fingerprint = 1
     doc_token = 255  # the byte that UTF-8 never uses
     end_token: int | None = None  # goes after each document
+    eos: list[int] = []  # or none
+    serves_doc_token = False  # is it the BOS, which the tokenizer puts before any prompt?
     spellable: frozenset[int] = frozenset()  # the special tokens that a text may spell out
 
     def __init__(self, given: str | None) -> None:
@@ -41,6 +43,15 @@ class Encoder:
 
     def decode(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace")
+
+    def encode_answer(self, prompt: str, answer: str) -> list[int]:
+        """The prompt's last token is fixed when the model starts to write. If an answer would merge
+        with it, it is encoded after a control character: alone, some tokenizers add a space."""
+        for before in (prompt[-64:], "\a", ""):
+            context, both = self.encode([before, before + answer])
+            if both[: len(context)] == context:
+                break
+        return both[len(context) :]
 
     def stray_doc_token(self) -> str:
         return f"has the document token {self.doc_token} inside it; give another --doc-token"
@@ -61,7 +72,7 @@ class HuggingFace(Encoder):
         except Exception as error:  # the libraries raise nothing narrower
             raise InputError(
                 f"--tokenizer {name} cannot be loaded ({error!s:.300}); give a tokenizer.json, a "
-                "folder with one, a model's name on Hugging Face, or bytes"
+                "tokenizer's folder, a model's name on Hugging Face, or bytes"
             ) from None
         self.names = {token: name for name, token in self.ids.items()}
         self.vocab, added = max(self.names, default=0) + 1, self.library.get_added_vocab()
@@ -72,6 +83,7 @@ class HuggingFace(Encoder):
         usual, plain = ([ids[n] for n in DOC_TOKEN_NAMES if n in ids] for ids in (added, self.ids))
         self.doc_token = [*before, *after, *usual, *self.eos, *plain, -1][0]
         super().__init__(doc_token)
+        self.serves_doc_token = before[:1] == [self.doc_token]
         self.fingerprint = self.files.fingerprint(self.doc_token)
         if before and not self.eos:
             notes.add("the tokenizer names no EOS in a tokenizer_config.json, so texts get none")
@@ -105,8 +117,9 @@ class HuggingFace(Encoder):
     def decode(self, ids: list[int]) -> str:
         return str(self.library.decode(ids))
 
-    def save(self, folder: Path, answer_ends: list[int]) -> None:
-        """Writes the tokenizer for the trained model, with the tokens at which that should stop."""
+    def save(self, folder: Path, answer_ends: list[int] | None) -> None:
+        """Writes the tokenizer for the trained model, with the tokens at which that should stop.
+        `answer_ends` is None for a corpus of texts."""
         files = self.files
         learned = self.doc_token if self.end_token is None else self.end_token  # after a text
         if "tokenizer_class" not in (config := files.settings("tokenizer_config.json")):
@@ -117,9 +130,9 @@ class HuggingFace(Encoder):
             files.replace("tokenizer_config.json", config)
         generation: dict[str, Any] = {"bos_token_id": self.doc_token}
         stops = [*self.eos, learned]
-        if answer_ends:
+        if answer_ends is not None:
             generation, stops = files.settings("generation_config.json"), answer_ends + files.stops
-        stops = [*dict.fromkeys(stops + self.eos)]
+        stops = [*dict.fromkeys(stops + self.eos)] or [learned]
         generation["eos_token_id"] = stops if len(stops) > 1 else stops[0]
         files.replace("generation_config.json", generation)
         files.write(folder)

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any, cast
 
 from . import summary
-from .chat import Chat
 from .console import Parser, stop
 from .corpus import read_items
 from .documents import Documents
 from .encoders import Encoder, HuggingFace
+from .examples import Examples
 from .faults import Faults, InputError
 from .pieces import Piece, tokens_of
 from .shards import Header, Shards
@@ -42,8 +42,8 @@ def parse_flags() -> Namespace:
     add = parser.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="a file, a folder, a glob or a data set's name")
     add("--out", required=True, type=Path, metavar="DIR", help="a folder with no shards yet")
-    add("--tokenizer", default="bytes", help="a model's name, folder or tokenizer.json; or bytes")
-    add("--field", default="text", help="where a record has its text or its messages")
+    add("--tokenizer", help="a model's name, folder or tokenizer.json (default: bytes)")
+    add("--field", default="text", help="where a record has its text, messages or token ids")
     add("--split", default="train", help="the split of a data set to read (default: train)")
     add("--subset", help="the config of a data set that has several")
     add("--doc-token", metavar="ID|NAME", help="starts each document (default: the tokenizer's)")
@@ -51,7 +51,12 @@ def parse_flags() -> Namespace:
     add("--literal", action="store_true", help="keep the names of special tokens as plain text")
     add("--skip-bad", action="store_true", help="skip and count unreadable files and records")
     add("--min-tokens", type=int, default=0, metavar="N", help="skip documents of fewer tokens")
-    add("--pack", type=length, metavar="T", help="keep documents whole in padded runs of T tokens")
+    add(
+        "--pack",
+        type=length,
+        metavar="T",
+        help="the length of packed runs (default: only for conversations, and long enough for all)",
+    )
     flags = parser.parse_intermixed_args()
     if not 0 <= flags.val_fraction < 1:
         parser.error(f"--val-fraction is {flags.val_fraction}, but must be from 0 to below 1")
@@ -89,50 +94,69 @@ def staging_folder(out: Path) -> Iterator[Path]:
 
 
 def check_fits(length: int, pack: int | None) -> None:
+    if length > LONGEST_PACK:
+        raise InputError("the conversation is longer than train's longest --seq-len, 16M")
     if pack and length > pack:
         raise InputError(f"the conversation is longer than a run; give --pack {length} or more")
 
 
-def tokenize(into: Documents, flags: Namespace, encoder: Encoder, faults: Faults) -> Chat | None:
-    files, chat = find_files(flags, faults.notes), None
+def tokenize(into: Documents, flags: Namespace, examples: Examples, faults: Faults) -> None:
+    files = find_files(flags, faults.notes)
     with contextlib.closing(read_items(files, flags.field, faults)) as items:
         for kind, group in cast(Any, itertools.groupby(items, type)):
             if kind is Piece:
-                into.add_texts(tokens_of(group, encoder))
+                into.add_texts(tokens_of(group, examples.encoder))
                 continue
-            for conversation in group:
-                chat = chat or Chat(encoder, flags.literal, conversation.where)
-                if conversation.options["tools"] and "tools" not in chat.template.source:
-                    faults.notes.add("the chat template does not write a record's tools")
-                with faults.caught("records", conversation.where):
-                    documents = chat.encode(conversation)
+            for record in group:
+                examples.require(record)
+                with faults.caught("records", record.where):
+                    documents = examples.encode(record)
                     check_fits(max(map(len, documents)), flags.pack if faults.skip else None)
-                    into.add_conversation(documents, conversation.where)
+                    into.add_conversation(documents, record.where)
     with faults.caught("records", into.longest[1]):  # only now is a length known that suits all
         check_fits(into.longest[0], flags.pack)
-    if chat and not flags.pack:
-        faults.notes.add(f"answers that a window cuts off are lost; give --pack {into.longest[0]}")
     if not into.count:
-        why = "lower --min-tokens" if into.short else [*faults.examples, "it has no text"][0]
+        causes = ["lower --min-tokens"] if into.short else faults.examples
+        usual = "all are labelled false" if faults.counts["labelled false"] else "it has no text"
+        why = [*causes, usual][0]
         raise InputError(f"no document is left of {' '.join(flags.inputs):.200}: {why}")
-    return chat
+
+
+def run_length(documents: Documents, asked: int | None, notes: set[str]) -> int:
+    """Conversations are always packed, since a window that cuts one would lose its answers."""
+    if asked or not documents.conversations:
+        return asked or 0
+    needs = sorted(documents.needs)
+    held = itertools.accumulate(map(documents.needs.__getitem__, needs))
+    usual = next(n for n, k in zip(needs, held, strict=True) if k >= 0.99 * documents.conversations)
+    length, enough = (1 << (n - 1).bit_length() for n in (needs[-1], usual))
+    if documents.conversations < documents.count:
+        raise InputError(
+            "the corpus has texts and conversations, and packing cuts longer texts; give --pack "
+            f"{length} or more, the length that you will train at"
+        )
+    if enough <= length // 4:
+        notes.add(f"99% of the conversations would fit shorter runs: --pack {enough} --skip-bad")
+    return length
 
 
 def prepare(flags: Namespace) -> None:
     faults = Faults(flags.skip_bad)
-    with staging_folder(flags.out) as staging, contextlib.ExitStack() as stack:
-        if flags.tokenizer == "bytes":
+    with staging_folder(flags.out) as staging, tempfile.TemporaryFile(dir=staging) as scratch:
+        if flags.tokenizer in (None, "bytes"):
             encoder = Encoder(flags.doc_token)
         else:
             encoder = HuggingFace(flags.tokenizer, flags.doc_token, flags.literal, faults.notes)
-        scratch = [stack.enter_context(tempfile.TemporaryFile(dir=staging)) for _ in range(2)]
         documents = Documents(scratch, encoder, flags.min_tokens)
-        chat = tokenize(documents, flags, encoder, faults)
+        examples = Examples(encoder, flags, faults.notes)
+        tokenize(documents, flags, examples, faults)
+        pack = run_length(documents, flags.pack, faults.notes)
         if isinstance(encoder, HuggingFace):
-            encoder.save(staging / TOKENIZER, sorted(chat.answer_ends) if chat else [])
+            ends = sorted(examples.answer_ends) if documents.conversations else None
+            encoder.save(staging / TOKENIZER, ends)
 
-        held = hold_out(documents, flags.val_fraction)
-        layout = flags.pack or 0, documents.longest[0], bool(chat and not chat.serves_doc_token)
+        held = hold_out(documents, flags.val_fraction, faults.notes)
+        layout = pack, documents.longest[0], examples.unserved_doc_token
         header = Header(encoder.vocab, encoder.doc_token, encoder.fingerprint, *layout)
         training = (d for n in range(documents.count) for d in documents.parts(n, held.get(n))[0])
         splits = [Shards(staging / "train", header, training, documents)]

@@ -1,4 +1,4 @@
-"""Writes documents as llm.c shards, or with masks as .npy, which data/formats.c reads."""
+"""Writes documents as llm.c shards, or packed as .npy with masks, which data/formats.c reads."""
 
 import os
 import random
@@ -34,7 +34,7 @@ class Shards:
     def __init__(self, folder: Path, header: Header, parts: Iterable[Document], source: Documents):
         folder.mkdir()
         self.folder, self.header = folder, header
-        self.masked = bool(header.pack or header.longest_conversation)
+        self.masked = bool(header.pack)
         self.wide = header.vocab > 1 << (15 if self.masked else 16)
         self.dtype = f"<{'i' if self.masked else 'u'}{4 if self.wide else 2}"
         self.buffer = bytearray()  # of int32

@@ -7,13 +7,13 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+from .corpus import COMPRESSED, starts_with_content
 from .faults import InputError
 
-COMPRESSED = r"(\.(gz|bz2|xz|zstd?|lz4))?$"
-SPLIT = "(train|training|validation|valid|val|dev|test|testing|eval|evaluation)"
+TRAINING = ["train", "training"]
+VALIDATION = ["validation", "valid", "val", "dev"]
+TEST = ["test", "testing", "eval"]
 TABLE = rf"\.(parquet|arrow|csv|tsv|jsonl?|ndjson){COMPRESSED}"
-# The files that make a folder a data set, such as data/train-00000.parquet or test/a.jsonl.gz.
-TELLING = rf"dataset_(info|dict)\.json$|(.*/)?{SPLIT}(/.*|[-_. \d][^/]*)?{TABLE}"
 
 
 def walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -26,10 +26,38 @@ def walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
                 yield from walk(child, (*above, path.resolve()))
 
 
-def is_data_set(folder: Path) -> bool:
+def is_data_set(folder: Path, files: list[Path], flags: Namespace) -> bool:
+    """It says so itself, or has a table such as data/train-00000.parquet or train/a.jsonl.gz."""
     card = (folder / "README.md").read_bytes() if os.path.isfile(folder / "README.md") else b""
-    has_configs = bool(re.match(rb"\W*---.*\n((?!---).*\n)*configs:", card))
-    return has_configs or any(re.match(TELLING, str(f.relative_to(folder))) for f in walk(folder))
+    if re.match(rb"\W*---.*\n((?!---).*\n)*configs:", card):
+        return True
+    if {folder / "dataset_info.json", folder / "dataset_dict.json"} & {*files}:
+        return True
+    names = next((x for x in (TRAINING, VALIDATION, TEST) if flags.split in x), [flags.split])
+    named = re.compile(rf"(.*/)?({'|'.join(map(re.escape, names))})(/.*|[-_. \d][^/]*)?{TABLE}")
+    tables = (f for f in files if named.match(str(f.relative_to(folder))) and f.is_file())
+    return any(starts_with_content(table, flags.field) for table in tables)
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - 10} more" if len(names) > 10 else ""
+    return ", ".join(names[:10] or ["nothing"]) + more
+
+
+def without_held_out(folder: Path, files: list[Path], notes: set[str]) -> list[Path]:
+    """Leaves out a/test/1.txt beside a/train/2.txt, and c4-validation.json beside c4-train.json."""
+
+    def starts(file: Path, split: list[str]) -> set[tuple[str, ...]]:
+        """The words before each one that names the split."""
+        words = re.findall(r"[^\W\d_]+", str(file.relative_to(folder)).casefold())
+        return {tuple(words[:i]) for i, word in enumerate(words) if word in split}
+
+    training = {start for file in files for start in starts(file, TRAINING)}
+    held = {file for file in files if starts(file, VALIDATION + TEST) & training}
+    if held:
+        names = listed(sorted(str(file.relative_to(folder)) for file in held))
+        notes.add(f"in {folder}, these are held-out data and are read only if named: {names}")
+    return [file for file in files if file not in held]
 
 
 def files_of_split(name: str, flags: Namespace, notes: set[str]) -> list[Path]:
@@ -52,8 +80,7 @@ def files_of_split(name: str, flags: Namespace, notes: set[str]) -> list[Path]:
     files = [Path(file) for file in fetched if not Path(file).match("cache-*.arrow")]
     left = [f"the split {split}" for split in splits if split != flags.split]
     left += sorted(str(f.relative_to(path)) for f in {*walk(Path(path))} - {*files, Path(path)})
-    shown = ", ".join(left[:10] or ["nothing"]) + f" and {len(left) - 10} more" * (len(left) > 10)
-    notes.add(f"{name} is a data set, whose split {flags.split} is read; left out: {shown}")
+    notes.add(f"{name} is a data set, whose split {flags.split} is read; left out: {listed(left)}")
     return files
 
 
@@ -65,12 +92,19 @@ def find_files(flags: Namespace, notes: set[str]) -> list[Path]:
         on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).parent.exists()
         found = files_of_split(name, flags, notes) if on_hub else []
         for path in map(Path, matches):
-            found += files_of_split(str(path), flags, notes) if is_data_set(path) else walk(path)
+            below = [*walk(path)]
+            if is_data_set(path, below, flags):
+                found += files_of_split(str(path), flags, notes)
+            else:
+                found += without_held_out(path, below, notes)
         if not found:
             fault = "is an empty folder" if matches else "does not exist and matches no file"
             raise InputError(f"{name} {fault}; check the path")
         for file in sorted(found, key=os.fsencode):
             files.setdefault(os.path.realpath(file), file)
     if (flags.subset or flags.split != "train") and not any("is a data set" in n for n in notes):
-        raise InputError("--split and --subset need a data set, and no input is one")
+        raise InputError(
+            f"--split and --subset need a data set, and the inputs have no split {flags.split}; "
+            "name the files instead"
+        )
     return list(files.values())

@@ -26,6 +26,8 @@ def print_counts(flags: Namespace, kept: Documents, splits: list[Shards], faults
     print("tokens in a document: quartiles {:,} / {:,} / {:,}, longest {:,}".format(*quartiles))
     if kept.conversations:
         print(f"conversations: {kept.conversations:,}; {kept.several:,} became several documents")
+    if faults.counts["labelled false"]:
+        print(f"left out as labelled false: {faults.counts['labelled false']:,} records")
     if flags.min_tokens:
         print(f"skipped as short: {kept.short:,} documents")
     if faults.skip:
@@ -34,10 +36,9 @@ def print_counts(flags: Namespace, kept: Documents, splits: list[Shards], faults
         print(printable(line))
     for shards in splits:
         size = f"{shards.count:,} tokens"
-        if shards.masked:
+        if pack := shards.header.pack:  # the last run is only padding, and no input
             size += f", {shards.targets / shards.count:.1%} of them targets"
-        if flags.pack:  # the last run is only padding, and no input
-            size += f"; runs are {1 - shards.padding / (shards.count - flags.pack):.1%} full"
+            size += f"; runs are {1 - shards.padding / (shards.count - pack):.1%} full"
         print(f"{printable(flags.out / shards.folder.name)}: {size}")
 
 
@@ -71,11 +72,12 @@ def train_command(flags: Namespace, splits: list[Shards], encoder: Encoder) -> s
             fetch = f"{shlex.join([str(hf) if hf.exists() else 'hf', *download])} && "
         if fetch or has_weights:
             command += ["--init", path_argument(encoder.files.folder), "--lr", "1e-5"]
-    if splits[-1].count <= splits[0].header.longest_conversation:
-        splits = splits[:1]  # a --seq-len that suits validation would cut conversations
     for flag, shards in zip(("--data", "--val-data"), splits, strict=False):
         command += [flag, path_argument(flags.out / shards.folder.name)]
-    longest = min(shards.count for shards in splits) - 1
-    if flags.pack or longest < USUAL_SEQ_LEN:
-        command += ["--seq-len", str(flags.pack or longest)]
+    names = itertools.chain(["run"], (f"run-{n}" for n in itertools.count(2)))
+    out = next(flags.out / name for name in names if not os.path.lexists(flags.out / name))
+    command += ["--out", path_argument(out)]
+    pack, longest = splits[0].header.pack, min(shards.count for shards in splits) - 1
+    if pack or longest < USUAL_SEQ_LEN:
+        command += ["--seq-len", str(pack or longest)]
     return fetch + shlex.join([*command, "--doc-token", str(encoder.doc_token)])

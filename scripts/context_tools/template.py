@@ -40,7 +40,7 @@ class Template:
 
     def exchanges(self, conversation: Conversation) -> Iterator[tuple[str, str]]:
         """Each prompt, and its answer through the end token. Last comes all, with no answer."""
-        messages, answers, options, _ = conversation
+        messages, answers, options = conversation[:3]
         for i in answers:
             prompt = self.render(messages[:i], options, prompt=True)
             whole = self.render(messages[: i + 1], options)
@@ -56,7 +56,7 @@ class Template:
         """Finds the last message's text where the template then writes the prompt differently.
         It starts after the last words that the heading of its turn shares with the prompt."""
         *earlier, question, answer = messages
-        earlier.append(question | {"content": (question.get("content") or "") + ASKED})
+        earlier.append(question | {"content": f"{question.get('content') or ''}{ASKED}"})
         asked, answered, probed = (
             self.render(earlier + last, options, prompt=not last).rpartition(ASKED)[2]
             for last in ([], [answer], PROBE[1:])

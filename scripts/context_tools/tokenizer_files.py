@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from typing import Any
 TOKENIZER_FILES = """tokenizer*.json vocab.json vocab.txt tekken.json tokenizer.model* spiece.model*
 tiktoken.model* *.tiktoken merges.txt added_tokens.json special_tokens_map.json tokenization_*.py
 chat_template.* additional_chat_templates/*.jinja""".split()  # noqa: SIM905
+VOCABULARY = r"^vocab\.|^tekken\.|\.model|\.tiktoken$"
 MODEL_CONFIGS = ["generation_config.json", "config.json"]
 MASK = (1 << 64) - 1
 
@@ -38,12 +41,27 @@ class TokenizerFiles:
         # Under another name, the file may lie among those of another tokenizer.
         beside = [f for p in wanted for f in self.folder.glob(p) if path.name == "tokenizer.json"]
         paths = {str(f.relative_to(self.folder)): f for f in beside if f.is_file()}
-        paths["tokenizer.json"] = path
+        vocabularies = [name for name in paths if re.search(VOCABULARY, name)]
+        if path.exists() or not vocabularies:
+            paths["tokenizer.json"] = path
         self.contents = {n: f.read_bytes().removeprefix(codecs.BOM_UTF8) for n, f in paths.items()}
+        if "tokenizer.json" not in paths:
+            self.convert()
         self.model_type = self.settings("config.json").get("model_type")
         ends = (self.settings(name).get("eos_token_id") for name in MODEL_CONFIGS)
         listed = (token for end in ends for token in (end if isinstance(end, list) else [end]))
         self.stops = [token for token in listed if isinstance(token, int)]
+
+    def convert(self) -> None:
+        """transformers converts the other forms, and knows their special tokens."""
+        from transformers import AutoTokenizer
+
+        with tempfile.TemporaryDirectory() as folder:
+            self.write(Path(folder))
+            tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        self.contents["tokenizer.json"] = tokenizer.backend_tokenizer.to_str().encode()
+        implied = {"tokenizer_class": type(tokenizer).__name__} | tokenizer.special_tokens_map
+        self.replace("tokenizer_config.json", implied | self.settings("tokenizer_config.json"))
 
     def settings(self, name: str) -> dict[str, Any]:
         return dict(json.loads(self.contents.get(name, b"{}")))

@@ -1,5 +1,6 @@
 """The trainer on conversations: an answer's loss is the one that it would have when served."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -65,12 +66,19 @@ def test_an_answer_whose_conversation_was_cut_is_no_target(run, seq_len):
     prepare(
         run, "llama", [chat(f"is it {n}?", "it is" * (n % 4), "sure?", "yes") for n in range(20)]
     )
-    stream, start, wanted = stored(), 0, 0
+    # Version 0.2.0 wrote conversations end to end, with 0 for the length of their runs.
+    stream = [a for a, b in itertools.pairwise(stored()) if (a, b) != (~DOC, ~DOC)]
+    path, size = Path("out/train/000000.npy"), b"(%d,)" % len(stored())
+    header = (
+        path.read_bytes()[:1023].replace(size, b"(%d,)" % len(stream)).replace(b" 128 ", b" 0 ")
+    )
+    path.write_bytes(header.ljust(1023) + b"\n" + np.array(stream, "<i2").tobytes())
+    start, wanted = 0, 0
     for at in range((len(stream) - 1) // seq_len * seq_len):
         start = at if stream[at] == ~DOC else start
         wanted += stream[at + 1] >= 0 and start // seq_len == at // seq_len
     _, targets, output = evaluate(f"--val-data out/train --seq-len {seq_len}", "run")
-    assert 0 < targets == wanted and "prepare it with --pack" in output
+    assert 0 < targets == wanted and "prepare it again" in output
 
 
 def test_the_document_token_is_the_shards_unless_it_is_turned_off(run):

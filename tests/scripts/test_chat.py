@@ -1,5 +1,6 @@
 """data/prepare.py on conversations: each answer is a target once, after its served prompt."""
 
+import itertools
 import json
 import random
 import shlex
@@ -36,6 +37,11 @@ def targets(style="qwen2", folder="out/train"):
     names += [name.encode() for name in (*specials, *map("".join, MERGES))]
     text = b"".join(names[t] if t >= 0 else b"\0" for t in [*stored(folder), -1]).decode()
     return text.replace(specials[-1] + "\0", "|").replace("\0", "")
+
+
+def document_count(folder="out/train"):
+    """Without the padding, which is made of document tokens alone."""
+    return sum(a == ~DOC != b for a, b in itertools.pairwise(stored(folder)))
 
 
 def check_invariant(records, style):
@@ -93,7 +99,7 @@ def test_random_conversations_and_templates(prepare, seed):
 )
 def test_a_conversation_stays_one_document_where_it_can(prepare, style, documents):
     prepare([chat("a", "b", "c", "d", "e", "f", system="s")], style=style)
-    assert stored().count(~DOC) == documents
+    assert document_count() == documents
 
 
 def test_a_weight_of_zero_makes_an_answer_context(prepare):
@@ -111,7 +117,7 @@ def test_a_template_file_with_generation_marks_comes_first(prepare):
         "{% endgeneration %}{{ eos_token }}{% endfor %}{{ 'a:' if add_generation_prompt }}"
     )
     prepare([chat("q", "r")])
-    assert stored() == [*(~t for t in (DOC, *b"u:q", 258, *b"a:")), *b"r", 258]
+    assert stored() == [*(~t for t in (DOC, *b"u:q", 258, *b"a:")), *b"r", 258, *[~DOC] * 23]
 
 
 def test_the_summary_ends_with_an_example(prepare):
@@ -173,15 +179,14 @@ def test_another_field_may_hold_the_messages_as_json(prepare):
 def test_what_is_not_read_gets_a_note(prepare):
     record = PLAIN | {"id": 1, "context": "c", "tools": [CALL]}
     notes = [line for line in prepare([record], style="llama").splitlines() if "note:" in line]
-    assert len(notes) == 3
-    for word, note in zip(["--pack 4", "tools", "'context'"], notes, strict=True):
+    for word, note in zip(["tools", "'context'"], notes, strict=True):
         assert word in note
 
 
 def test_an_answer_that_would_merge_with_its_prompt_is_stored_once(prepare):
     prepare([record := chat("q", "\nr")])
     check_invariant([record], "qwen2")
-    assert stored().count(~DOC) == 1
+    assert document_count() == 1
 
 
 def test_the_templates_own_options(prepare):
@@ -212,13 +217,65 @@ def test_a_record_with_a_text_and_messages(prepare):
 def test_text_beside_conversations_is_all_targets(prepare, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_TOKENS", 7)
     monkeypatch.setattr(shards, "COPY_TOKENS", 4)
-    prepare([{"text": "abcdefghjk"}, chat("q", "r"), {"text": "z"}])
-    assert targets() == "abcdefghjk<|endoftext|>r|z"
+    records = [{"text": "abcdefghjk"}, chat("q", "r"), {"text": "z"}]
+    assert "give --pack 64 " in fails(prepare, records)
+    prepare(records, "--pack 64")
+    assert targets() == "abcdefghjk<|endoftext|>r|z<|endoftext|>"
 
 
 def test_validation_takes_whole_conversations(prepare):
-    prepare([chat("q", "r", "s", "t")] * 10, "--val-fraction 0.19", "qwen3")
-    assert stored() == stored("out/val") * 4 and stored("out/val").count(~DOC) == 4
+    prepare([chat("q", "r", "s", str(n)) for n in range(10)], "--val-fraction 0.19", "qwen3")
+    assert (document_count(), document_count("out/val")) == (16, 4)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_conversation_that_is_labelled_false_is_left_out(prepare, shape):
+    records = [SHAPES[shape] | {"label": label} for label in (False, 0, True, None, "false")]
+    assert "labelled false: 1 records" in prepare(records)
+    check_invariant([PLAIN] * 4, "qwen2")
+    assert "all are labelled false" in fails(prepare, records[:1], "--out none")
+
+
+def test_a_label_beside_a_text_means_nothing(prepare):
+    assert "documents: 1," in prepare([{"text": "dull", "label": False}])
+
+
+THOUGHT = "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+THINKING = QWEN.replace("ANSWER", THOUGHT + "{{ m.content }}").replace(
+    "assistant\n{% endif", "assistant\n{{ '<think></think>' if enable_thinking is false }}{% endif"
+)
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "reasoning", "thinking"])
+@pytest.mark.parametrize("shape", ["alpaca", "completion", "completion-turns"])
+def test_reasoning_beside_a_records_fields_belongs_to_its_answer(prepare, key, shape):
+    record = SHAPES[shape] | {key: "hm"}
+    prepare([record], template=THINKING)
+    assert targets() == "<think>hm</think>3|"
+    assert f"leaves out the {key}" in fails(prepare, [record], "--out plain")
+
+
+@pytest.mark.parametrize("fields", [{"reasoning_content": "hm"}, {"content": "<think>hm</think>3"}])
+def test_reasoning_after_a_closed_thought_is_refused(prepare, fields):
+    line = fails(prepare, [answered(**fields) | NO_THINKING], template=THINKING)
+    assert "has closed the thought with </think>" in line
+    prepare([answered() | NO_THINKING, answered(reasoning_content="hm")], template=THINKING)
+    assert targets() == "3|<think>hm</think>3|"
+
+
+@pytest.mark.parametrize(
+    "result", [{"m": "caf\u00e9"}, [1, {"text": True}], [{"text": "a", "n": 1}]]
+)
+@pytest.mark.parametrize(
+    "writing",
+    ["m.content", "'' + m.content", "m.content | tojson if m.role == 'tool' else m.content"],
+)
+def test_a_tools_result_may_be_an_object(prepare, result, writing):
+    turns = [QUESTION, ANSWER | {"tool_calls": [CALL]}, {"role": "tool", "content": result}, ANSWER]
+    prepare([{"messages": turns}], template=QWEN.replace("ANSWER", f"{{{{ {writing} }}}}"))
+    text = PreTrainedTokenizerFast.from_pretrained("model").decode([max(t, ~t) for t in stored()])
+    assert f"tool\n{json.dumps(result, ensure_ascii=False)}<|im_end|>" in text
 
 
 # ---- Nothing vanishes ----
@@ -309,9 +366,33 @@ def test_a_conversation_longer_than_a_run_is_refused_or_skipped(prepare):
 # ---- The closing line ----
 
 
-def test_the_closing_line_cuts_no_conversation_to_suit_validation(prepare):
-    line = prepare([chat("q", "r")] * 40 + [chat("q" * 99, "r")], "--val-fraction 0.01")
-    assert "--val-data" not in line and "--seq-len" not in line
+@pytest.mark.parametrize("words", [3, 700, 1100])
+def test_one_epoch_of_the_closing_line_trains_on_each_answer_once(prepare, words):
+    records = [chat("q" * (words + n), f"r{n}", "more?", "no") for n in range(9)]
+    line = prepare(records, "--val-fraction 0.01").splitlines()[-1]
+    flags = f"{line.partition('/train ')[2]} {SMALL} --layers 1 --lr 0"
+    train(f"{flags} --epochs 1")
+    again = flags.replace("--data out/train --val-data out/val", "--val-data out/train")
+    train(f"{again} --steps 0 --val-windows all --out all")
+    (scored,), run = read_log("all"), read_log("out/run")
+    assert sum(scored["val_targets_by_position"]) == 8 * len("r1|no|") and "val_loss" in run[-1]
+    assert all(step["loss"] for step in run)
+    assert (
+        run[-1]["tokens"] == len(stored()) - json.loads(Path("all/run.json").read_text())["seq_len"]
+    )
+
+
+def test_the_closing_line_names_a_new_folder(prepare):
+    Path("out/run").mkdir(parents=True)
+    assert "--out out/run-2 " in prepare([PLAIN])
+
+
+@pytest.mark.parametrize(("short", "named"), [(99, True), (98, False)])
+def test_a_few_long_conversations_get_a_note(prepare, short, named):
+    records = [chat("q", "r")] * short + [chat("q" * 150, "r")] * (100 - short)
+    output = prepare(records)
+    assert "--seq-len 256 " in output and ("--pack 64 --skip-bad" in output) == named
+    assert f"{100 - short} records" in prepare(records, "--pack 64 --skip-bad --out short")
 
 
 def test_the_closing_line_starts_from_the_model(run, text):

@@ -83,13 +83,36 @@ def test_a_subset(run):
     assert tokens() == as_bytes(SPLITS["test"])
 
 
-def test_any_other_folder_is_read_whole(run):
-    Path("in").mkdir()
-    for name in (names := ["README.md", "night-train.txt", "test.txt", "train.txt"]):
-        Path("in", name).write_text(f"{name}\nends")
-    run("in --val-fraction 0")
-    assert tokens() == as_bytes([f"{name}\nends" for name in names])
-    assert "need a data set" in run("in --split test --out test", status=2)
+FOLDERS = {  # what is read, and what is left out
+    "books": (["README.md", "train/1.txt"], ["test/2.txt", "validation/3.txt"]),
+    "pages": (["c4-train.00-of-10.txt"], ["c4-validation.00-of-02.txt"]),
+    "any case": (["a/Reviews_TRAINING.txt"], ["a/reviews-Dev1.txt", "a/reviews_eval/x.txt"]),
+    "no sibling": (["latest.txt", "night-train.txt", "src/test.txt", "test.txt"], []),
+}
+
+
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_held_out_files_of_any_other_folder_are_left_out(run, kind):
+    read, left = FOLDERS[kind]
+    for name in read + left:
+        Path("train/test", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("train/test", name).write_text(f"{name}\nends")
+    output = run("train/test --val-fraction 0")
+    assert tokens() == as_bytes([f"{name}\nends" for name in read])
+    assert all(name in output for name in left) and ("held-out" in output) == bool(left)
+    for name in left[:1]:
+        run(f"train/test train/test/{name} --val-fraction 0 --out named")
+        assert tokens("named/train") == tokens() + as_bytes([f"{name}\nends"])
+    assert "need a data set" in run("train/test --split test --out test", status=2)
+
+
+@pytest.mark.parametrize("fixture", ["test/port.json", "data/train.json"])
+def test_a_table_without_text_makes_no_data_set(run, fixture):
+    Path("code", fixture).parent.mkdir(parents=True)
+    Path("code", fixture).write_text('{"port": "Brest"}')
+    Path("code/main.py").write_text("import tide")
+    run("code --skip-bad --val-fraction 0")
+    assert tokens() == as_bytes(["import tide"])
 
 
 def test_a_name_on_the_hub(run, monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 from bytewise import write_bytewise
 from chats import QWEN_TOKENS, chat, stored, write_model
 from corpora import tokens
-from harness import SMALL, refused, train
+from harness import SMALL, read_log, refused, train
 
 from context_tools import packing, shards
 
@@ -66,9 +66,40 @@ def test_validation_draws_whole_texts_from_everywhere(run, monkeypatch, flags, f
 
 
 def test_the_first_packed_runs_of_validation_are_a_fair_sample(run):
-    write_texts(["s" * 9] * 9000 + ["L" * 300] * 100)
+    write_texts([f"{n:09}" for n in range(9000)] + [f"{n:L>300}" for n in range(100)])
     run("a.jsonl --val-fraction 0.2 --pack 64")
     assert 0.1 < stored("out/val")[: 30 * 64].count(ord("L")) / (30 * 64) < 0.45
+
+
+@pytest.mark.parametrize("heavy", [0, 3000])
+def test_copies_of_a_record_go_to_one_side(run, heavy):
+    write_texts([f"text {i:04}" for i in range(400)] * 3 + ["the same!"] * heavy)
+    run("a.jsonl --val-fraction 0.05")
+    kept, held = (Counter(texts_in(tokens(f"out/{split}"))) for split in ("train", "val"))
+    assert not kept.keys() & held.keys() and {*held.values()} == {3}
+    assert len(held) == (1200 + heavy) // 60
+
+
+def test_copies_of_a_long_text_all_lose_the_same_end(run):
+    write_texts(["a" * 899 + "A" * 100] * 4)
+    run("a.jsonl --val-fraction 0.1")
+    assert texts_in(tokens()) == ["a" * 899] * 4 and texts_in(tokens("out/val")) == ["A" * 100] * 4
+
+
+def test_copies_of_a_single_record_leave_nothing_to_hold_out(run):
+    write_texts(["the same"] * 50)
+    output = run("a.jsonl")
+    assert "nothing is held out" in output and "--val-data" not in output
+
+
+@pytest.mark.parametrize(
+    ("packs", "length"), [((64, 128), 1024), ((48, 64), 1152), ((64, 2048), 2048)]
+)
+def test_the_trainers_default_length_suits_all_runs(run, text, packs, length):
+    for name, pack in zip("ab", packs, strict=True):
+        run(f"{text} --pack {pack} --val-fraction 0 --out {name}")
+    train(f"--data a/train --val-data b/train --val-windows 1 {SMALL} --steps 1 --out run")
+    assert read_log("run")[0]["tokens"] == length
 
 
 def test_validation_takes_the_ends_of_long_texts(run):

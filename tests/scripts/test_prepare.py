@@ -291,14 +291,14 @@ def test_earlier_results_are_never_touched(run):
     assert "out/.partial" in run("a.txt", status=2)
 
 
-@pytest.mark.parametrize("line", ["no-breaks", '{"text": "%s"}\n' % ("a few words " * 20)])
+@pytest.mark.parametrize("line", ["no-breaks", '{"text": "%s#"}\n' % ("a few words " * 20)])
 def test_memory_does_not_grow_with_the_corpus(run, monkeypatch, line):
     monkeypatch.setattr(corpus, "CHUNK_CHARS", 1 << 12)
     monkeypatch.setattr(pieces, "PIECE_CHARS", 1 << 12)
     monkeypatch.setattr(pieces, "BATCH_CHARS", 1 << 12)
     monkeypatch.setattr(shards, "COPY_TOKENS", 1 << 12)
     size = 2_000_000
-    Path("corpus").write_text(line * (size // len(line)))
+    Path("corpus").write_text("".join(line.replace("#", str(n)) for n in range(size // len(line))))
     tracemalloc.start()
     try:
         run("corpus --val-fraction 0.5")
