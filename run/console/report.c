@@ -54,7 +54,12 @@ static void report_data(const Workload *work, const char *label, Mix mix, const 
         text_if(t->target_share < 1, "; %.1f%% are targets", 100 * t->target_share),
         text_if(work->split.doc_token != NO_DOCUMENTS, "; mean context %.0f in documents",
                 mean_context(w, work->split.doc_token)));
-    if (t->chat_file && !t->chat_file->format.pack)
+    int run = t->chat_file ? t->chat_file->format.pack : 0;
+    if (run && !w->picks && (t->count - 1) / run * run > w->count * w->seq_len)
+        say("notice: the last conversations of %s fill no whole window, and are left out; "
+            "--seq-len %d takes all",
+            quoted(t->name).text, run);
+    if (t->chat_file && !run)
         say("notice: in %s, an answer whose conversation began before its window is no target; "
             "prepare it again, which packs it",
             t->flag);

@@ -15,7 +15,7 @@ from .template import ADVICE, Template
 TEXTS = ["content", *REASONING, "reasoning_details", "function_call", "function_calls", "refusal"]
 # A template may cut a text at a tag such as </think> or [THINK], and write the tag anew.
 TAG = re.compile(r"([<\[][/|]*\w+[/|]*[>\]])")
-LAST_TAG = re.compile(r"(<[^<>\s]+>|\[[^\[\]\s]+\])\s*\Z")
+THOUGHT_TAG = re.compile(r"(?i)[<\[◁][^<\[◁]*(think|thought)[^<\[◁]*[>\]▷](?=\s*\Z)")
 
 
 def functions(messages: list[Message]) -> list[dict[str, Any]]:
@@ -54,17 +54,17 @@ def spellings(conversation: Conversation) -> Iterator[Conversation]:
         yield conversation._replace(messages=messages)
 
 
-def check_thought(prompt: str, answer: str, message: Message) -> None:
-    """With thinking off, a prompt ends with the tag that closes a thought."""
-    tag = LAST_TAG.search(prompt[-200:])
-    reasons = any(map(message.get, REASONING)) or re.search(
-        "(?i)think|thought", tag[1] if tag else ""
-    )
-    if tag and reasons and tag[1] in answer and answer.partition(tag[1])[0].strip():
-        raise InputError(
-            f"an answer has reasoning, but its prompt has closed the thought with {tag[1]}; remove "
-            "the reasoning, or turn thinking on in the record's chat_template_kwargs"
-        )
+def check_thought(prompt: str, answer: str, end_of_thought: str) -> None:
+    """With thinking off, a prompt ends as a thought does. Reasoning may also be in a content, so a
+    tag such as </think> counts even where the template writes no reasoning of its own."""
+    tag = THOUGHT_TAG.search(prompt[-200:])
+    for end in filter(None, [end_of_thought, tag[0] if tag else ""]):
+        thought, found, _ = answer.partition(end)
+        if found and thought.strip() and prompt.rstrip().endswith(end):
+            raise InputError(
+                f"an answer has reasoning, but its prompt has closed the thought with {end}; "
+                "remove the reasoning, or turn thinking on in the record's chat_template_kwargs"
+            )
 
 
 def marked(value: Any, what: str, marks: dict[str, str]) -> Any:
@@ -122,10 +122,8 @@ class Chat:
         """Each document starts with the document token, and has ~id for what is no target."""
         documents: list[list[int]] = []
         seen, doc_token = [-1], self.encoder.doc_token  # seen: the last document
-        conversation = self.whole(conversation)
-        answers = (conversation.messages[i] for i in conversation.answers)
-        for prompt, answer in self.template.exchanges(conversation):
-            check_thought(prompt, answer, next(answers, {}))
+        for prompt, answer in self.template.exchanges(self.whole(conversation)):
+            check_thought(prompt, answer, self.template.end_of_thought)
             (served,) = self.encoder.encode([prompt])
             written = self.encoder.encode_answer(prompt, answer)
             if served[: len(seen)] != seen:

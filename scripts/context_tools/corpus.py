@@ -55,7 +55,7 @@ def rows_or_text(raw: io.BufferedReader, field: str, notes: set[str]) -> Rows | 
         if header := tables.find_header(first_lines[:20], delimiters, field):
             if header.line > 1:
                 notes.add("lines above a CSV file's header were left out")
-            return tables.csv_rows(stream, header)
+            return tables.csv_rows(stream, header, notes)
         if field != "text":
             raise InputError(f"its first line, {head.splitlines()[:1]!r:.80}, has no {field!r}")
         notes.add("a CSV file was read as one text, header and all; --field takes a column instead")
@@ -93,7 +93,7 @@ def file_items(raw: io.BufferedReader, field: str, faults: Faults) -> Iterator[I
                 yield from cut_document([found], where)
             elif found is None:
                 faults.counts["labelled false"] += 1
-            elif found[0]:  # or else it has no ids
+            elif isinstance(found, records.Conversation) or found.ids:
                 yield found
 
 

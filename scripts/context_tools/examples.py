@@ -27,7 +27,8 @@ class Examples:
                 )
             return
         has_template = isinstance(encoder, HuggingFace) and encoder.library.chat_template
-        if self.flags.literal if has_template else not record.pair:
+        is_joined = record.pair and not has_template
+        if not is_joined and (self.flags.literal or not has_template):
             raise InputError(
                 f"{record.where} is a conversation, which needs a chat template and no --literal; "
                 "give --tokenizer a chat model's name or folder, or add a chat_template.jinja to it"
@@ -57,10 +58,11 @@ class Examples:
         return [~doc_token, *ids]
 
     def check_prompt_is_seen(self, document: list[int]) -> None:
-        """Attention stops at a document token. Those at either end are only padding or the EOS."""
+        """Attention stops at a document token, so a prompt before one would reach no answer."""
         marks = (self.encoder.doc_token, ~self.encoder.doc_token)
-        stretches = [is_mark for is_mark, _ in itertools.groupby(document, marks.__contains__)]
-        if stretches.count(False) > 1 and min(document[1:]) < 0:
+        stretches = itertools.groupby(document, marks.__contains__)
+        has_target = [max(tokens) >= 0 for is_mark, tokens in stretches if not is_mark]
+        if not all(has_target[:-1]):
             raise InputError(f"the record {self.encoder.stray_doc_token()}")
 
     def encode(self, record: Conversation | TokenIds) -> list[list[int]]:

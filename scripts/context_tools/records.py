@@ -20,6 +20,7 @@ WRITTEN_TURNS = re.compile(r"""\[\s*\{\s*["'](role|from|content)["']""")
 ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's
 RESULTS = ("tool", "function", "ipython")  # the roles of a tool's result
 ANSWERING = r"(?i)\W*(assistant|(chat)?gpt|model|bot|bing|bard|function_call)\W*"
+BAD = object()  # stands for a conversation that its data set labels as bad
 UNDECODED = re.compile("[\ud800-\udfff]")
 NOT_UTF8 = "has invalid bytes, perhaps Latin-1, or half a surrogate pair; give UTF-8"
 
@@ -105,25 +106,26 @@ def read_message(given: Message) -> Message:
     return message | {"role": role}
 
 
-def is_text(value: Any) -> bool:
-    return isinstance(value, str) and not WRITTEN_TURNS.match(value)
-
-
 def turns(value: Any, role: str) -> list[Message]:
-    return [{"role": role, "content": value}] if is_text(value) else objects(value, "turns")
+    if isinstance(value, str | int | float):  # a table's column of answers may be one of numbers
+        return [{"role": role, "content": str(value)}]
+    return objects(value, "turns")
 
 
 def read_conversation(record: dict[str, Any], where: str, notes: set[str]) -> Conversation:
     take = (record := dict(record)).pop
-    pair = record.get("prompt", 0), record.get("completion", 0)
+    pair: Any = record.get("prompt"), record.get("completion")
+    if all(isinstance(x, str) and WRITTEN_TURNS.match(x) for x in pair):  # as a table's cells
+        pair = tuple(objects(x, "turns") for x in pair)
     extras = ["messages", "conversations", "system", "tools", *REASONING]
-    is_pair = all(map(is_text, pair)) and not any(map(record.get, extras))
+    is_pair = {*map(type, pair)} <= {str, int, float} and not any(map(record.get, extras))
     has_turns = bool(record.keys() & {"messages", "conversations"})
     if has_turns:
         given = objects(take("messages", None) or take("conversations", []), "messages")
     elif record.keys() >= {"prompt", "completion"}:
-        given = [message | {"weight": 0} for message in turns(take("prompt"), "user")]
-        given += turns(take("completion"), "assistant")
+        given = [message | {"weight": 0} for message in turns(pair[0], "user")]
+        given += turns(pair[1], "assistant")
+        del record["prompt"], record["completion"]
     elif record.get("history"):
         raise InputError("Alpaca's fields have a history beside them; write it all as messages")
     else:
@@ -141,9 +143,12 @@ def read_conversation(record: dict[str, Any], where: str, notes: set[str]) -> Co
     options["tools"] = objects(take("tools", []) or [], "tools") or None
     unused = (key for key in record if KEYS.match(key) and record[key])
     notes.update(f"the field {key!r} beside a conversation is not read" for key in unused)
-    return Conversation(
-        messages, [i for i in answers if i], options, where, pair if is_pair else None
-    )
+    joined = (str(pair[0]), str(pair[1])) if is_pair else None
+    return Conversation(messages, [i for i in answers if i], options, where, joined)
+
+
+def read_labelled(record: dict[str, Any], where: str, notes: set[str]) -> object:
+    return BAD if record.get("label") is False else read_conversation(record, where, notes)
 
 
 def read_ids(record: dict[str, Any], field: str, where: str) -> TokenIds:
@@ -191,25 +196,24 @@ def has_content(names: Collection[str], field: str) -> bool:
 def read_record(
     given: Any, field: str, where: str, notes: set[str]
 ) -> str | Conversation | TokenIds | None:
-    """None stands for a conversation that its data set labels as bad."""
+    """Gives None for a conversation that is labelled as bad."""
     if not isinstance(given, dict):
         raise InputError(f'{given!r:.40} is no JSON object; write it as {{"{field}": "..."}}')
     record = filled(given)
     found: Any = record.get(field)
     if found is not None and (field == "input_ids" or is_numbers(found)):
         return read_ids(record, field, where)
-    quoted = field != "text" and WRITTEN_TURNS.match(str(found))
-    if found and (field in ("messages", "conversations") or isinstance(found, list) or quoted):
-        record, found = record | {field: None, "messages": found}, None
-        field = "messages"
-    if found and has_conversation(record, field):
+    is_written = field != "text" and WRITTEN_TURNS.match(str(found))
+    if found and (field in ("messages", "conversations") or isinstance(found, list) or is_written):
+        found = read_labelled(record | {field: None, "messages": found}, where, notes)
+    elif found and has_conversation(record, field):
         notes.add("records have a text and a conversation; --field messages takes the latter")
     elif has_conversation(record, field):
-        if record.get("label") is False:
-            return None
-        found = read_conversation(record, where, notes)
+        found = read_labelled(record, where, notes)
     elif not found and field == "text" and "input_ids" in record:
         return read_ids(record, "input_ids", where)
+    if found is BAD:
+        return None
     if not isinstance(found, str | Conversation):
         raise InputError(
             f"{field!r} is null or no text (the fields are {[*given][:10]}); give --field"

@@ -1,6 +1,7 @@
 """Finds the files behind the inputs. Of a data set, those are the files of one split."""
 
 import glob
+import itertools
 import os
 import re
 from argparse import Namespace
@@ -26,10 +27,14 @@ def walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
                 yield from walk(child, (*above, path.resolve()))
 
 
+def has_configs(folder: Path) -> bool:
+    card = (folder / "README.md").read_bytes() if os.path.isfile(folder / "README.md") else b""
+    return bool(re.match(rb"\W*---.*\n((?!---).*\n)*configs:", card))
+
+
 def is_data_set(folder: Path, files: list[Path], flags: Namespace) -> bool:
     """It says so itself, or has a table such as data/train-00000.parquet or train/a.jsonl.gz."""
-    card = (folder / "README.md").read_bytes() if os.path.isfile(folder / "README.md") else b""
-    if re.match(rb"\W*---.*\n((?!---).*\n)*configs:", card):
+    if has_configs(folder):
         return True
     if {folder / "dataset_info.json", folder / "dataset_dict.json"} & {*files}:
         return True
@@ -44,8 +49,8 @@ def listed(names: list[str]) -> str:
     return ", ".join(names[:10] or ["nothing"]) + more
 
 
-def without_held_out(folder: Path, files: list[Path], notes: set[str]) -> list[Path]:
-    """Leaves out a/test/1.txt beside a/train/2.txt, and c4-validation.json beside c4-train.json."""
+def held_out(folder: Path, files: list[Path]) -> set[Path]:
+    """Such as a/test/1.txt beside a/train/2.txt, or c4-validation.json beside c4-train.json."""
 
     def starts(file: Path, split: list[str]) -> set[tuple[str, ...]]:
         """The words before each one that names the split."""
@@ -53,11 +58,7 @@ def without_held_out(folder: Path, files: list[Path], notes: set[str]) -> list[P
         return {tuple(words[:i]) for i, word in enumerate(words) if word in split}
 
     training = {start for file in files for start in starts(file, TRAINING)}
-    held = {file for file in files if starts(file, VALIDATION + TEST) & training}
-    if held:
-        names = listed(sorted(str(file.relative_to(folder)) for file in held))
-        notes.add(f"in {folder}, these are held-out data and are read only if named: {names}")
-    return [file for file in files if file not in held]
+    return {file for file in files if starts(file, VALIDATION + TEST) & training}
 
 
 def files_of_split(name: str, flags: Namespace, notes: set[str]) -> list[Path]:
@@ -78,31 +79,52 @@ def files_of_split(name: str, flags: Namespace, notes: set[str]) -> list[Path]:
             "--subset, or name the files"
         ) from None
     files = [Path(file) for file in fetched if not Path(file).match("cache-*.arrow")]
+    if flags.split == "train" and os.path.isdir(name) and not has_configs(Path(path)):
+        # The library goes by names then, and takes any with "train" in it, even test_of_train.csv.
+        held = held_out(Path(path), [*walk(Path(path))])
+        files = [file for file in files if file not in held]
+        if not files:
+            raise InputError(f"in {name}, the split train has only held-out files; name the files")
     left = [f"the split {split}" for split in splits if split != flags.split]
     left += sorted(str(f.relative_to(path)) for f in {*walk(Path(path))} - {*files, Path(path)})
     notes.add(f"{name} is a data set, whose split {flags.split} is read; left out: {listed(left)}")
     return files
 
 
+def files_of(name: str, flags: Namespace, notes: set[str]) -> tuple[list[Path], bool]:
+    """The files of one input, and whether any are a data set's."""
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).parent.exists():
+        return files_of_split(name, flags, notes), True
+    top, matches = Path(name), [name]
+    if not os.path.lexists(name):
+        top = Path(*itertools.takewhile(lambda part: part == glob.escape(part), top.parts))
+        matches = glob.glob(name, recursive=True)
+    of_sets, others = [], []
+    for path in map(Path, matches):
+        below = [*walk(path)]
+        if is_data_set(path, below, flags):
+            of_sets += files_of_split(str(path), flags, notes)
+        else:
+            others += below
+    if not of_sets + others:
+        fault = "is an empty folder" if matches else "does not exist and matches no file"
+        raise InputError(f"{name} {fault}; check the path")
+    if held := held_out(top, others):
+        names = listed(sorted(str(file.relative_to(top)) for file in held))
+        notes.add(f"in {name}, these are held-out data and are read only if named: {names}")
+    return of_sets + [file for file in others if file not in held], bool(of_sets)
+
+
 def find_files(flags: Namespace, notes: set[str]) -> list[Path]:
     """Each file once: the inputs in the order given, folders and globs in bytewise name order."""
     files: dict[str, Path] = {}
+    needs_data_set = flags.subset or flags.split != "train"
     for name in flags.inputs:
-        matches = [name] if os.path.lexists(name) else glob.glob(name, recursive=True)
-        on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).parent.exists()
-        found = files_of_split(name, flags, notes) if on_hub else []
-        for path in map(Path, matches):
-            below = [*walk(path)]
-            if is_data_set(path, below, flags):
-                found += files_of_split(str(path), flags, notes)
-            else:
-                found += without_held_out(path, below, notes)
-        if not found:
-            fault = "is an empty folder" if matches else "does not exist and matches no file"
-            raise InputError(f"{name} {fault}; check the path")
+        found, of_data_set = files_of(name, flags, notes)
+        needs_data_set = needs_data_set and not of_data_set
         for file in sorted(found, key=os.fsencode):
             files.setdefault(os.path.realpath(file), file)
-    if (flags.subset or flags.split != "train") and not any("is a data set" in n for n in notes):
+    if needs_data_set:
         raise InputError(
             f"--split and --subset need a data set, and the inputs have no split {flags.split}; "
             "name the files instead"

@@ -28,6 +28,13 @@ def print_counts(flags: Namespace, kept: Documents, splits: list[Shards], faults
         print(f"conversations: {kept.conversations:,}; {kept.several:,} became several documents")
     if faults.counts["labelled false"]:
         print(f"left out as labelled false: {faults.counts['labelled false']:,} records")
+    train = splits[0]
+    if (
+        not flags.pack
+        and train.count > 8 * train.header.pack > 0
+        and train.padding > train.count / 3
+    ):
+        faults.notes.add(f"much of each run is padding; --pack {kept.longest[0]} holds all records")
     if flags.min_tokens:
         print(f"skipped as short: {kept.short:,} documents")
     if faults.skip:

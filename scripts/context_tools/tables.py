@@ -32,7 +32,10 @@ Rows = Iterator[tuple[str, Any]]  # each record's place, and the record or its I
 def json_lines(stream: TextIO) -> Rows:
     for number, line in enumerate(iter(partial(stream.readline, LINE_LIMIT), ""), 1):
         if len(line) == LINE_LIMIT:
-            raise InputError(f"line {number} reaches {LINE_LIMIT} characters; make it a text file")
+            raise InputError(
+                f"line {number} reaches {LINE_LIMIT} characters; give a text file for each long "
+                "text, or a line for each record"
+            )
         try:
             if line := line.lstrip("\ufeff").strip():  # joining files leaves their BOMs inside
                 yield f"line {number}", json.loads(line)
@@ -71,9 +74,10 @@ def is_numbered(value: Any) -> bool:
 
 def frame_rows(value: dict[str, Any]) -> list[Any] | None:
     """pandas writes a whole table as one object, unless it is asked for records."""
-    if {"columns", "data"} <= value.keys() <= {"columns", "data", "index"}:
+    has_rows = isinstance(value.get("data"), list)
+    if has_rows and value.keys() - {"index"} == {"columns", "data"}:
         return [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]
-    if value.keys() == {"schema", "data"}:
+    if has_rows and value.keys() == {"schema", "data"} and "fields" in value["schema"]:
         return list(value["data"])
     if is_numbered(value):
         return [*value.values()]
@@ -103,10 +107,11 @@ class Header(NamedTuple):
     spaced: bool  # a space follows each delimiter
 
 
-def filled(cells: list[str]) -> int:
+def count_filled(cells: list[str]) -> int:
     """pandas leaves the name of its first column empty, and that counts as filled."""
     count = sum(bool(cell.strip()) for cell in cells)
-    return len(cells) if count == len(cells) - 1 > 1 and not cells[0] else count
+    has_index = count >= 2 and count == len(cells) - 1 and not cells[0]
+    return len(cells) if has_index else count
 
 
 def find_header(lines: list[str], delimiters: str, field: str) -> Header | None:
@@ -115,7 +120,8 @@ def find_header(lines: list[str], delimiters: str, field: str) -> Header | None:
         *earlier, cells = (next(csv.reader([x], delimiter=delimiter)) for x in lines[: above + 1])
         names = [name.strip().lower() for name in cells]
         names = [field if name == field.lower() else name for name in names]
-        if records.has_content(names, field) and all(filled(x) < filled(cells) for x in earlier):
+        is_widest = all(count_filled(x) < count_filled(cells) for x in earlier)
+        if is_widest and records.has_content(names, field):
             return Header(above + 1, names, delimiter, f"{delimiter} " in line)
     return None
 
@@ -123,8 +129,8 @@ def find_header(lines: list[str], delimiters: str, field: str) -> Header | None:
 class TsvReader:
     """Many programs never quote a TSV's cells, so a quote may be text. This reads both kinds."""
 
-    def __init__(self, lines: Iterator[str], width: int) -> None:
-        self.lines, self.width = lines, width
+    def __init__(self, lines: Iterator[str], width: int, notes: set[str]) -> None:
+        self.lines, self.width, self.notes = lines, width, notes
         self.ahead: deque[str] = deque()  # lines that were read in search of a closing quote
         self.line_num = 0
 
@@ -132,19 +138,28 @@ class TsvReader:
         return self.ahead.popleft() if self.ahead else next(self.lines, "")
 
     def is_row(self, line: str) -> bool:
-        return self.width > 1 and line.count("\t") == self.width - 1
+        """Has it the header's two or more cells, and after them only empty ones?"""
+        cells = line.rstrip("\n").split("\t")
+        return 1 < self.width <= len(cells) and not any(cells[self.width :])
 
     def enclosed(self, line: str, start: int) -> tuple[str, str, int] | None:
         """For a cell that starts with a quote: its text, its last line and its end in that.
         None if the quotes do not enclose it."""
         taken: list[str] = []
         parts, size = [], 0
-        all_rows, start = self.is_row(line), start + 1
+        all_rows = self.is_row(line)  # is each of the lines so far a row by itself?
+        start += 1
         while line and size < LINE_LIMIT and not (all_rows and len(taken) >= JOINED_ROWS):
             end = INSIDE_QUOTES.match(line, start).end()  # type: ignore[union-attr]
             parts.append(line[start:end])
             if end < len(line):
-                if line[end + 1 : end + 2] not in "\t\n" or (taken and all_rows):
+                if line[end + 1 : end + 2] not in ("", "\t", "\n"):
+                    break
+                if taken and all_rows:
+                    self.notes.add(
+                        "quotes in a TSV were read as text, since they would join whole rows; if a "
+                        "cell does hold both tabs and line ends, save the table as CSV"
+                    )
                     break
                 self.line_num += len(taken)
                 return "".join(parts).replace('""', '"'), line, end + 1
@@ -170,16 +185,17 @@ class TsvReader:
             yield cells
 
 
-def csv_rows(stream: TextIO, header: Header) -> Rows:
+def csv_rows(stream: TextIO, header: Header, notes: set[str]) -> Rows:
     csv.field_size_limit(LINE_LIMIT)
     lines, names = islice(stream, header.line, None), header.names
-    reader: Any = TsvReader(lines, len(names))
+    is_chat = records.has_conversation(names, "text")
+    reader: Any = TsvReader(lines, len(names), notes)
     if header.delimiter != "\t":
         dialect: dict[str, Any] = {"delimiter": header.delimiter, "skipinitialspace": header.spaced}
         reader = csv.reader(lines, strict=True, **dialect)
     for cells in filter(lambda row: any(map(str.strip, row)), reader):  # those that are not blank
         record: Any = dict(zip(names, cells, strict=False))
-        if record.get("label", "").strip().lower() == "false":  # as a boolean is saved
+        if is_chat and record.get("label", "").strip().lower() == "false":  # as a boolean is saved
             record["label"] = False
         if len(cells) < len(names) or any(cells[len(names) :]):
             record = InputError(f"it has {len(cells)} cells, not {len(names)}; put texts in quotes")

@@ -1,13 +1,15 @@
 """Asks a chat template what a server would send for each answer, and what would come back."""
 
+import contextlib
 import difflib
+import functools
 import os
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from .faults import InputError
-from .records import Conversation, Message
+from .records import REASONING, Conversation, Message
 
 ASKED, ANSWERED = "9081700171809", "9081700271809"  # no filter of a template changes digits
 PROBE = [{"role": "user", "content": "question"}, {"role": "assistant", "content": ANSWERED}]
@@ -24,6 +26,15 @@ class Template:
         found = [token for token in added if token.content.strip() and token.content in after]
         ends = [(not t.special, after.find(t.content) + len(t.content)) for t in found]
         self.after_end_token = after[min(ends)[1] :] if ends else ""
+
+    @functools.cached_property
+    def end_of_thought(self) -> str:
+        """What the template writes between an answer's reasoning and its content, if anything."""
+        with contextlib.suppress(InputError):
+            text = self.render([PROBE[0], PROBE[1] | dict.fromkeys(REASONING, ASKED)], {})
+            if found := re.search(f"(?s).*{ASKED}(.*){ANSWERED}", text):
+                return found[1].strip()
+        return ""
 
     def render(self, messages: list[Message], options: dict[str, Any], prompt: bool = False) -> str:
         """This is apply_chat_template, except that it passes a content of None on."""

@@ -58,7 +58,8 @@ def whole_records(documents: Documents, long: set[int], owed: float, wanted: boo
             drawn.append(group)
             owed -= length  # so that short records are no likelier than long ones
     if wanted and drawn and not held:
-        held = min([*drawn, *itertools.islice(groups, 100)], key=len).tolist()
+        some = [*drawn, *itertools.islice(groups, 4)]
+        held = min(some, key=lambda g: len(g) * documents.record(g[0]).length).tolist()
     return [n for n in held if n not in long]
 
 

@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pyarrow.json
 import pyarrow.parquet
 import pytest
 from chats import CALL, CHATS, MERGES, QWEN, STYLES, chat, served, stored, taught, write_model
@@ -200,8 +201,7 @@ def test_a_tables_nulls_are_no_values(prepare, run):
     call = {"role": "assistant", "content": "", "tool_calls": [other]}
     records = [*CHATS, {"messages": [QUESTION, call]}]
     prepare(records)
-    table = {key: [record.get(key) for record in records] for key in ("messages", "tools")}
-    pyarrow.parquet.write_table(pyarrow.table(table), "a.parquet")
+    pyarrow.parquet.write_table(pyarrow.json.read_json("a.jsonl"), "a.parquet")
     run("a.parquet --tokenizer model --val-fraction 0 --out parquet")
     assert stored("parquet/train") == stored()
 
@@ -234,6 +234,26 @@ def test_a_conversation_that_is_labelled_false_is_left_out(prepare, shape):
     assert "labelled false: 1 records" in prepare(records)
     check_invariant([PLAIN] * 4, "qwen2")
     assert "all are labelled false" in fails(prepare, records[:1], "--out none")
+
+
+@pytest.mark.parametrize("keys", [("instruction", "output"), ("prompt", "completion")])
+def test_an_answer_that_looks_like_turns_is_text(prepare, keys):
+    answer = json.dumps(PLAIN["messages"])
+    prepare([dict(zip(keys, ["Write a chat.", x], strict=True)) for x in (answer, 4)])
+    assert targets() == f"{answer}|4|"
+
+
+def test_validation_leaves_a_small_corpus_its_bulk(prepare):
+    for n in range(4):
+        records = [chat("q", f"{n}" * 900), chat("q", "a"), chat("q", "b")]
+        prepare(records, f"--val-fraction 0.01 --out {n}")
+        assert len(targets(folder=f"{n}/val")) == 2
+
+
+def test_any_end_of_a_thought_counts(prepare):
+    template = THINKING.replace("</think>", "[BEGIN ANSWER] So:")
+    line = fails(prepare, [answered(reasoning="hm") | NO_THINKING], template=template)
+    assert "has closed the thought" in line
 
 
 def test_a_label_beside_a_text_means_nothing(prepare):

@@ -123,3 +123,12 @@ def test_a_name_on_the_hub(run, monkeypatch):
     assert "left out: the split test" in run("someone/stories --field body --val-fraction 0")
     assert tokens() == as_bytes(SPLITS["train"])
     assert "cannot be read as a data set" in run("someone/else --out no", status=2)
+
+
+@pytest.mark.parametrize("pattern", ["set", "set/*", "set/**", "set/**/*.jsonl"])
+@pytest.mark.parametrize("names", [["train", "val.train", "test_of_train"], ["Train", "Test"]])
+def test_held_out_files_stay_out_of_globs_and_data_sets(run, pattern, names):
+    for name in names:
+        write_table(f"set/{name}.jsonl", [name])
+    run(f"'{pattern}' --field body --val-fraction 0")
+    assert tokens() == as_bytes(names[:1])

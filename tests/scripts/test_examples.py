@@ -60,6 +60,7 @@ def test_a_pair_with_more_to_it_needs_a_template(prepare):
         ({"input_ids": "[5, 6]", "text": ""}, [5, 6]),
         ({"input_ids": [0, DOC, 5, 6, 0], "attention_mask": [0, 1, 1, 1, 0]}, [5, 6]),
         ({"input_ids": [5, 6, DOC], "labels": [-100, 6, -100]}, [~5, 6]),
+        ({"input_ids": [5, DOC, 6], "labels": [5, -100, 6]}, [5, ~DOC, 6]),
         ({"input_ids": [5, 6], "completion_mask": [0, 1]}, [~5, 6]),
     ],
 )

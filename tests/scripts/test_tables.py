@@ -77,13 +77,19 @@ def test_quotes_in_a_tsv_that_has_no_quoting_are_text(run, texts):
     assert tokens() == as_bytes(texts)
 
 
+def test_rows_with_a_trailing_tab_are_not_joined(run):
+    Path("a.tsv").write_text('id\ttext\n1\t"open\n2\tmid\t\n3\tclose"\n')
+    assert "read as text" in run("a.tsv --val-fraction 0")
+    assert tokens() == as_bytes(['"open', "mid", 'close"'])
+
+
 def test_a_tsv_gives_the_cells_that_a_spreadsheet_wrote():
     rng = random.Random(0)
     for width in [1, 2, 3] * 100:
         cells = ["".join(rng.choices('a"\n ', k=rng.randint(1, 5))) for _ in range(4)]
         rows = [[*["x"] * (width - 1), cell] for cell in cells]
         csv.writer(file := io.StringIO(), delimiter="\t", lineterminator="\n").writerows(rows)
-        assert [*tables.TsvReader(io.StringIO(file.getvalue()), width)] == rows
+        assert [*tables.TsvReader(io.StringIO(file.getvalue()), width, set())] == rows
 
 
 @pytest.mark.parametrize("header", ["id,type,body", ",type,body"])
