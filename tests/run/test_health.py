@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 from folders import TINY, assert_same_run, curve, live_run, steps_in
-from harness import ENV, command, read_log, refused, train, write_text
+from harness import ENV, command, passes, read_log, refused, train, write_text
 
 ABOUT_AS_GOOD = 0.6  # in loss; this model goes from 5.5 to under 1, and a broken one has 6 or more
 
@@ -24,6 +24,10 @@ def flags(tmp_path, text):
 
 def rate(lr):
     return f"--lr {lr} --min-lr {lr}"
+
+
+def test_a_few_lucky_steps_make_no_checkpoint_healthy():
+    passes("test_health", "", "cpu")
 
 
 @pytest.mark.parametrize("seed", [*range(9), 23, 28, 54, 103])

@@ -213,7 +213,7 @@ def test_the_shards_of_llm_c_get_a_notice():
     assert "nothing shows that --data is of the model's tokenizer" in said
 
 
-def test_shards_that_disagree_on_a_new_token_are_refused(prepare):
+def test_a_new_token_under_two_ids_in_the_shards_is_refused(prepare):
     base_model()
     prepare(TEXTS)
     prepare(TEXTS, [END, CLOSE, OPEN], out="other")
