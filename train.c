@@ -26,7 +26,8 @@ static Step train_step(Run *r, int64_t first) {
         model_forward(m, inputs_window(in, in->data, first + i), true);
         model_loss(m, 1.0 / MAX(targets, 1), true);
         model_backward(m);
-        flops += model_flops(m, m->attention.pairs);
+        Flops work_done = model_flops(m, m->attention.pairs);
+        flops += work_done.forward + work_done.backward;
     }
     Totals totals = gradients_reduce(&m->grads); // waits for the all-reduce
 
@@ -34,7 +35,7 @@ static Step train_step(Run *r, int64_t first) {
     if (!isfinite(totals.loss) || !isfinite(totals.grad_norm)) run_diverged(r, first);
     // Ranks that hold the same weights have the same gradients, so they make the same update.
     r->step++;
-    optimizer_step(&m->params, m->grads.values, totals.grad_norm, &work->schedule, r->step);
+    optimizer_step(&m->params, totals.grad_norm, &work->schedule, r->step);
     if (!targets) totals.loss = NAN; // and not a perfect 0
     return (Step){.number = r->step,
                   .totals = totals,

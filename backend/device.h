@@ -60,21 +60,34 @@ typedef struct {
     int rows, cols, stride;
     bool transposed;
     bool is_float; // or else it holds reals
+    float scale;   // a product takes each element times this
 } Matrix;
 
 static inline Matrix matrix(const real *at, int rows, int cols) {
-    return (Matrix){(void *)at, rows, cols, cols, false, false};
+    return (Matrix){(void *)at, rows, cols, cols, false, false, 1};
 }
 
 static inline Matrix float_matrix(float *at, int rows, int cols) {
-    return (Matrix){at, rows, cols, cols, false, true};
+    return (Matrix){at, rows, cols, cols, false, true, 1};
 }
 
 static inline Matrix transposed(Matrix x) {
-    return (Matrix){x.at, x.cols, x.rows, x.stride, !x.transposed, x.is_float};
+    return (Matrix){x.at, x.cols, x.rows, x.stride, !x.transposed, x.is_float, x.scale};
 }
 
-// c = beta c + a b. Only c may hold floats, and it may not be transposed.
+static inline Matrix times(float scale, Matrix x) {
+    x.scale *= scale;
+    return x;
+}
+
+// Some columns of a matrix of reals that is not transposed.
+static inline Matrix columns(Matrix x, int first, int count) {
+    x.at = (real *)x.at + first;
+    x.cols = count;
+    return x;
+}
+
+// c = beta c + a b. Only c may hold floats, and it may not be transposed or scaled.
 void device_gemm(Matrix c, float beta, Matrix a, Matrix b);
 
 // Clocks for the trace. A stamp marks when a lane has finished the work asked of it so far.

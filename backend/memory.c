@@ -12,6 +12,12 @@ void *memory_take(Memory *memory, double bytes) {
     return buffer;
 }
 
+void *memory_take_zeros(Memory *memory, double bytes) {
+    void *buffer = memory_take(memory, bytes);
+    if (buffer) device_zero(buffer, bytes);
+    return buffer;
+}
+
 void memory_release(Memory *memory) {
     while (memory->count) device_free(memory->buffers[--memory->count]);
 }

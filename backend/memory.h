@@ -12,6 +12,7 @@ typedef struct {
 } Memory;
 
 void *memory_take(Memory *memory, double bytes);
+void *memory_take_zeros(Memory *memory, double bytes);
 void memory_release(Memory *memory);
 
 // Gives `pointer` room for rows x width of its elements.

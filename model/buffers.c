@@ -31,12 +31,14 @@ static void describe_buffers(Model *m) {
         {AT(mid_norm), b * c->dim, 0},
         {AT(gate_up), b * 2 * c->ffn, local},
         {AT(hidden), b * c->ffn, 0},
+        {AT(low), b * MAX_PARTS * c->lora.rank, 0},
         {AT(dx), db * c->dim, 1},
         {AT(dattended), db * q, 1},
         {AT(dnorm), db * c->dim, 0},
         {AT(dqkv), db * (q + kv), 0},
         {AT(dgate_up), db * 2 * c->ffn, 0},
         {AT(dhidden), db * c->ffn, 0},
+        {AT(dlow), db * MAX_PARTS * c->lora.rank, 0},
     };
     _Static_assert(sizeof table <= sizeof m->buffers, "Model.buffers is too short");
     memcpy(m->buffers, table, sizeof table);
@@ -103,7 +105,8 @@ Model model_describe(const Config *c, Split split, Way way) {
 
 void model_reserve_state(Model *m, Memory *memory, Memory *pinned) {
     Memory *for_optimizer = m->way.optimizer_on_host ? pinned : memory;
-    params_reserve(&m->params, memory, m->way.forward_only ? NULL : for_optimizer);
+    params_reserve(&m->params, memory, m->way.forward_only ? NULL : for_optimizer,
+                   m->split.fixed_slices);
     if (!m->way.forward_only) gradients_reserve(&m->grads, &m->params, &m->split, memory);
 }
 
@@ -113,7 +116,7 @@ static double partials_needed(const Model *m) {
     int heads = layer[Q_NORM].in ? m->config.heads : 1; // the most vectors that a norm has in a row
     int widest = MAX(m->config.dim, heads * layer[Q_NORM].in);
     for (const Weight *w = layer; w < layer + LAYER_WEIGHTS; w++)
-        if (w->unit == VECTORS) widest = MAX(widest, w->in);
+        if (holds_vectors(w->unit)) widest = MAX(widest, w->in);
     return (double)NORM_PARTIALS * widest + (double)m->tile_rows * heads;
 }
 

@@ -26,6 +26,14 @@ typedef struct {
     bool truncate; // yarn: the blend runs between whole pairs
 } Rope;
 
+// With a rank, the model is frozen, and each matrix W of a layer acts as W + alpha / rank * B A.
+typedef struct {
+    int rank; // or 0
+    double alpha;
+    bool embeddings;   // the embedding, the head and the norms are trained too
+    char targets[128]; // the matrices that have adapters, as in " q_proj v_proj "; empty for all
+} Lora;
+
 enum { SIZE_COUNT = 7 };
 
 typedef struct {
@@ -40,10 +48,11 @@ typedef struct {
     Rope rope;
     FamilyName family;
     int sliding_window; // how many keys a query sees, itself included; or 0 for all
+    Lora lora;
 } Config;
 
 // Within these limits, every width fits an int and every parameter count an int64_t.
-enum { MAX_LAYERS = 1 << 10, MAX_WIDTH = 1 << 20, MAX_VOCAB = 1 << 24 };
+enum { MAX_LAYERS = 1 << 10, MAX_WIDTH = 1 << 20, MAX_VOCAB = 1 << 24, MAX_LORA = 1 << 14 };
 
 typedef struct {
     const char *flag, *key; // on the command line, and in config.json

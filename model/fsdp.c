@@ -9,82 +9,93 @@ void params_empty_slots(Params *p) {
 void params_share_out(Params *p, Group group) {
     p->group = group;
     params_empty_slots(p);
-    for (int i = 0; i < own_units(p); i++) {
+    for (int i = 0; i < p->unit_count; i++) {
         Unit *u = &p->units[i];
-        u->shared = group.size > 1 && i != VECTORS;
+        u->sharded = group.size > 1 && i >= EMBEDDING;
         u->part =
-            u->shared ? (size_t)round_up(ceil_div(u->count, group.size), NORM_BLOCK) : u->count;
-        size_t before = u->shared ? MIN(u->count, group.index * u->part) : 0;
+            u->sharded ? (size_t)round_up(ceil_div(u->count, group.size), NORM_BLOCK) : u->count;
+        size_t before = u->sharded ? MIN(u->count, group.index * u->part) : 0;
         u->mine = MIN(u->part, u->count - before);
-        u->at = p->held;
         u->first_block = p->blocks + before / NORM_BLOCK;
-        p->held += u->part;
-        p->blocks += ceil_div(u->count, NORM_BLOCK);
-        if (u->shared) p->slot = MAX(p->slot, group.size * u->part);
-    }
-    if (p->tied) p->units[head_unit(p)] = p->units[EMBEDDING];
-}
-
-void params_reserve(Params *p, Memory *memory, Memory *for_optimizer) {
-    size_t vectors = p->units[VECTORS].count;
-    TAKE_REALS(memory, p->working, p->held + 2 * p->slot, 1);
-    if (memory->allocate) device_zero(p->working, p->held * sizeof(real));
-    if (backend.is_gpu) {
-        TAKE(memory, p->vectors, vectors + (for_optimizer ? 0 : PIECE), 1);
-    } else { // the working weights are floats, and so are their own master
-        p->vectors = (float *)p->working;
-        p->state[MASTER] = p->vectors;
-    }
-    for (State s = backend.is_gpu ? MASTER : MEAN; for_optimizer && s < STATE_COUNT; s++) {
-        TAKE(for_optimizer, p->state[s], p->held, 1);
-        if (memory->allocate) device_zero(p->state[s], p->held * sizeof(float));
+        if (u->trained) p->blocks += ceil_div(u->count, NORM_BLOCK);
     }
 }
 
-// When it only evaluates, a GPU keeps no master of its matrices. Their floats are then uploaded, a
-// piece at a time, to spare room after the vectors, and rounded from there into `working`.
-float *params_state(const Params *p, State state, size_t at) {
-    size_t vectors = p->units[VECTORS].count;
-    if (state == MASTER && (at < vectors || !p->state[MASTER]))
-        return p->vectors + MIN(at, vectors);
-    return p->state[state] + at;
+// ---- Memory ----
+
+static void take_weights(Arrays *a, Memory *memory, double count, double trained, bool exact) {
+    a->working = memory_take_zeros(memory, count * real_bytes());
+    a->grad = memory_take_zeros(memory, trained * sizeof *a->grad);
+    if (exact) a->fixed = memory_take_zeros(memory, trained * sizeof *a->fixed);
 }
 
-size_t params_place(const Params *p, Weight w) {
-    const Unit *u = &p->units[w.unit];
-    return (u->shared ? params_slot(p, w.unit) : u->at) + w.offset;
+// The ops read the vectors' master, so that is always there, and on the device.
+static void take_state(Unit *u, bool vectors, Memory *memory, Memory *for_optimizer) {
+    float **state = u->own.state;
+    double bytes = (double)u->part * sizeof(float);
+    if (!backend.is_gpu)
+        state[MASTER] = (float *)u->own.working;
+    else if (vectors || u->trained)
+        state[MASTER] = memory_take_zeros(vectors ? memory : for_optimizer, bytes);
+    for (State s = MEAN; s < STATE_COUNT && u->trained; s++)
+        state[s] = memory_take_zeros(for_optimizer, bytes);
+}
+
+void params_reserve(Params *p, Memory *memory, Memory *for_optimizer, bool exact) {
+    size_t slot = 0, trained_slot = 0;
+    for (int i = 0; i < p->unit_count; i++) {
+        Unit *u = &p->units[i];
+        if (!for_optimizer) u->trained = false;
+        take_weights(&u->own, memory, u->part, u->trained ? u->part : 0, exact);
+        take_state(u, holds_vectors(i), memory, for_optimizer);
+        if (u->sharded) slot = MAX(slot, p->group.size * u->part);
+        if (u->sharded && u->trained) trained_slot = MAX(trained_slot, p->group.size * u->part);
+    }
+    for (int i = 0; i < COUNT(p->slots); i++)
+        take_weights(&p->slots[i], memory, slot, trained_slot, exact);
+    if (backend.is_gpu && !p->units[FIRST_LAYER].trained) TAKE(memory, p->staging, PIECE, 1);
+}
+
+// ---- Slots ----
+
+const Arrays *params_whole(const Params *p, int unit) {
+    return unit_of(p, unit)->sharded ? &p->slots[unit % 2] : &unit_of(p, unit)->own;
 }
 
 void params_fetch(Params *p, int unit) {
-    const Unit *u = &p->units[unit];
-    if (!u->shared || p->in_slot[unit % 2] == unit) return;
+    const Unit *u = unit_of(p, unit);
+    if (!u->sharded || p->in_slot[unit % 2] == unit) return;
     p->in_slot[unit % 2] = unit;
-    comm_gather(p->working + params_slot(p, unit), p->working + u->at, u->part * sizeof(real));
+    comm_gather(p->slots[unit % 2].working, u->own.working, u->part * sizeof(real));
 }
+
+// ---- Reading and writing tensors ----
 
 Share params_share(const Params *p, const Tensor *t, size_t from, size_t count, int member) {
     const Unit *u = &p->units[t->unit];
-    size_t start = t->offset + from, part_start = u->shared ? member * u->part : 0;
+    size_t start = t->offset + from, part_start = u->sharded ? member * u->part : 0;
     size_t lo = MAX(start, part_start), hi = MIN(start + count, part_start + u->part);
-    return lo < hi ? (Share){lo - start, u->at + lo - part_start, hi - lo} : (Share){0};
+    return lo < hi ? (Share){lo - start, lo - part_start, hi - lo} : (Share){0};
 }
 
 void params_write(Params *p, const float *host, State state, const Tensor *t, size_t from,
                   size_t count) {
+    const Arrays *own = &p->units[t->unit].own;
     Share mine = params_share(p, t, from, count, p->group.index);
-    float *to = params_state(p, state, mine.at);
+    float *to = own->state[state] ? own->state[state] + mine.at : p->staging;
     device_upload(to, host + mine.skip, mine.count * sizeof *host);
-    if (state == MASTER && backend.is_gpu) device_narrow(p->working + mine.at, to, mine.count);
+    if (state == MASTER && backend.is_gpu) device_narrow(own->working + mine.at, to, mine.count);
     params_empty_slots(p);
 }
 
 void params_read(const Params *p, float *host, State state, const Tensor *t, size_t from,
                  size_t count) {
-    for (int member = 0; member < (p->units[t->unit].shared ? p->group.size : 1); member++) {
+    const Unit *u = &p->units[t->unit];
+    for (int member = 0; member < (u->sharded ? p->group.size : 1); member++) {
         Share s = params_share(p, t, from, count, member);
         if (s.count == 0) continue;
         if (world.rank == member)
-            device_download(host + s.skip, params_state(p, state, s.at), s.count * sizeof *host);
+            device_download(host + s.skip, u->own.state[state] + s.at, s.count * sizeof *host);
         ranks_hand_in(host + s.skip, s.count * sizeof *host, member);
     }
 }

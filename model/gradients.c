@@ -11,31 +11,39 @@ static size_t report_bytes(const Gradients *g) {
 void gradients_reserve(Gradients *g, const Params *p, const Split *split, Memory *memory) {
     *g = (Gradients){p, split->fixed_slices, .rows = split->rows, .open = NO_UNIT,
                      .scattered = NO_UNIT};
-    size_t count = p->held + 2 * p->slot;
-    TAKE(memory, g->values, count, 1);
-    TAKE(memory, g->fixed, g->slices ? count : 0, 1);
     g->report = memory_take(memory, report_bytes(g));
-    if (g->fixed) device_zero(g->values, count * sizeof *g->values);
 }
 
 // The sums that cross ranks, from an offset on.
 static SumType type_of(const Gradients *g) { return g->slices ? SUM_INT64 : SUM_FLOAT; }
-static void *sums_at(const Gradients *g, size_t at) {
-    return g->slices ? (void *)(g->fixed + at) : g->values + at;
+static void *sums_in(const Gradients *g, const Arrays *a, size_t at) {
+    return g->slices ? (void *)(a->fixed + at) : a->grad + at;
 }
 
+static bool has_gradients(const Unit *u) { return u->trained && u->mine; }
+
 void gradients_clear(Gradients *g, int sequences) {
+    const Params *p = g->params;
     device_zero(g->report, report_bytes(g));
-    device_zero(sums_at(g, 0), g->params->held * sum_bytes(type_of(g)));
-    if (g->slices) device_zero(g->values, g->params->held * sizeof *g->values);
+    for (const Unit *u = p->units; u < p->units + p->unit_count; u++) {
+        if (!has_gradients(u)) continue;
+        device_zero(u->own.grad, u->mine * sizeof(float));
+        if (g->slices) device_zero(u->own.fixed, u->mine * sizeof(int64_t));
+    }
     // A sum has at most two terms (in a tied matrix) per slice and sequence, and must stay in 2^63.
     g->limit = 0x1p62 / FIXED_ONE / ((double)MAX(g->slices, 1) * sequences);
 }
 
+static void commit_range(Gradients *g, int unit, size_t at, size_t count) {
+    const Arrays *a = params_whole(g->params, unit);
+    if (g->slices && count && unit_of(g->params, unit)->trained)
+        fixed_add(a->fixed + at, &g->report->out_of_range, a->grad + at, count, g->limit);
+}
+
 void gradients_commit(Gradients *g, Weight w) {
-    size_t at = params_place(g->params, w), count = (size_t)w.out * w.in;
-    if (g->slices)
-        fixed_add(g->fixed + at, &g->report->out_of_range, g->values + at, count, g->limit);
+    size_t parts = w.adapter.parts;
+    commit_range(g, w.unit, w.offset, (size_t)w.out * w.in);
+    commit_range(g, ADAPTERS, w.adapter_at, (parts * w.in + w.out) * w.adapter.rank);
 }
 
 // ---- Across ranks ----
@@ -44,13 +52,9 @@ void gradients_commit(Gradients *g, Weight w) {
 // tied head waits for the embedding, which adds to the same gradient.
 static void sum_over_replicas(Gradients *g, int unit) {
     const Params *p = g->params;
-    if (g->last && !(p->tied && unit == head_unit(p)))
-        comm_all_reduce(sums_at(g, p->units[unit].at), p->units[unit].mine, type_of(g),
+    if (g->last && unit < p->unit_count)
+        comm_all_reduce(sums_in(g, &p->units[unit].own, 0), p->units[unit].mine, type_of(g),
                         AMONG_REPLICAS);
-}
-
-static bool is_shared(const Params *p, int unit) {
-    return unit != NO_UNIT && p->units[unit].shared;
 }
 
 // With --fsdp a unit takes two calls: one starts its reduce-scatter within the group, and the next
@@ -59,21 +63,24 @@ void gradients_open(Gradients *g, int unit) {
     const Params *p = g->params;
     comm_wait();
     if (g->scattered != NO_UNIT) {
-        const Unit *u = &p->units[g->scattered];
-        add_sums(sums_at(g, u->at),
-                 sums_at(g, params_slot(p, g->scattered) + p->group.index * u->part), u->mine,
+        const Unit *u = unit_of(p, g->scattered);
+        add_sums(sums_in(g, &u->own, 0),
+                 sums_in(g, params_whole(p, g->scattered), p->group.index * u->part), u->mine,
                  type_of(g));
         sum_over_replicas(g, g->scattered);
+        g->scattered = NO_UNIT;
     }
-    g->scattered = is_shared(p, g->open) ? g->open : NO_UNIT;
-    if (g->scattered != NO_UNIT)
-        comm_scatter_sum(sums_at(g, params_slot(p, g->open)), p->units[g->open].part, type_of(g));
-    else if (g->open != NO_UNIT)
+    if (g->open != NO_UNIT && unit_of(p, g->open)->sharded) {
+        comm_scatter_sum(sums_in(g, params_whole(p, g->open), 0), unit_of(p, g->open)->part,
+                         type_of(g));
+        g->scattered = g->open;
+    } else if (g->open != NO_UNIT) {
         sum_over_replicas(g, g->open);
-    g->open = unit;
-    if (is_shared(p, unit))
-        device_zero(sums_at(g, params_slot(p, unit)),
-                    p->group.size * p->units[unit].part * sum_bytes(type_of(g)));
+    }
+    g->open = unit != NO_UNIT && unit_of(p, unit)->trained ? unit : NO_UNIT;
+    if (g->open != NO_UNIT && unit_of(p, unit)->sharded)
+        device_zero(sums_in(g, params_whole(p, unit), 0),
+                    p->group.size * unit_of(p, unit)->part * sum_bytes(type_of(g)));
 }
 
 void gradients_flush(Gradients *g) {
@@ -82,22 +89,26 @@ void gradients_flush(Gradients *g) {
 
 // One rank of the group fills each block's square, and the others leave it zero. So a sum of their
 // bits gathers them exactly, and the norm does not depend on the group.
-static void take_squares(Gradients *g) {
+static void finish_and_square(Gradients *g) {
     const Params *p = g->params;
     double *squares = (double *)(g->report->losses + g->rows);
-    for (const Unit *u = p->units; u < p->units + own_units(p); u++)
-        if (u->shared || p->group.index == 0)
-            block_squares(squares + u->first_block, g->values + u->at, u->mine, NORM_BLOCK);
+    for (const Unit *u = p->units; u < p->units + p->unit_count; u++) {
+        if (!has_gradients(u)) continue;
+        if (g->slices) fixed_to_float(u->own.grad, u->own.fixed, u->mine);
+        if (u->sharded || p->group.index == 0)
+            block_squares(squares + u->first_block, u->own.grad, u->mine, NORM_BLOCK);
+    }
     comm_all_reduce(squares, p->blocks, SUM_INT64, AMONG_GROUP);
     comm_wait();
 }
 
 Totals gradients_reduce(Gradients *g) {
     trace_compute("gradients");
-    comm_all_reduce(sums_at(g, 0), g->params->units[VECTORS].count, type_of(g), AMONG_ALL);
+    for (const Unit *u = g->params->units; u < g->params->units + EMBEDDING; u++)
+        if (has_gradients(u))
+            comm_all_reduce(sums_in(g, &u->own, 0), u->count, type_of(g), AMONG_ALL);
     comm_wait();
-    if (g->slices) fixed_to_float(g->values, g->fixed, g->params->held);
-    take_squares(g);
+    finish_and_square(g);
 
     struct Report *host = host_resize(NULL, 1, report_bytes(g));
     device_download(host, g->report, report_bytes(g)); // the only wait for the device in a step

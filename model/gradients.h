@@ -3,13 +3,11 @@
 #include "model/params.h"
 #include "model/update.h"
 
-// The ops add to `values`. With --bitwise, `values` holds only what one slice has added, and a
-// commit moves that into `fixed`, whose integer sums do not depend on their order.
+// The ops add to a unit's `grad`. With --bitwise, that holds only what one slice has added, and a
+// commit moves it into `fixed`, whose integer sums do not depend on their order.
 typedef struct {
     const Params *params;
-    int slices;    // of a sequence under --bitwise, or 0 for plain float sums
-    float *values; // laid out as params.working is
-    int64_t *fixed;
+    int slices;  // of a sequence under --bitwise, or 0 for plain float sums
     float limit; // on one term, so that no sum can wrap
     int rows;    // of this rank
     struct Report {
@@ -35,7 +33,7 @@ void gradients_clear(Gradients *g, int sequences);
 void gradients_open(Gradients *g, int unit);
 void gradients_flush(Gradients *g); // call after the last unit
 
-// Call when the weight's gradient holds all that one slice adds to it.
+// Call when the weight's gradient and its adapter's hold all that one slice adds to them.
 void gradients_commit(Gradients *g, Weight w);
 
 Totals gradients_reduce(Gradients *g); // finishes the sums over all ranks, and waits for them

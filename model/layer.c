@@ -1,18 +1,55 @@
 #include "model/layer.h"
 
-// y = x w^T
-static void linear(const Rows *r, real *y, const real *x, WeightView w) {
-    device_gemm(matrix(y, r->count, w.out), 0, matrix(x, r->count, w.in),
-                transposed(matrix(w.matrix, w.out, w.in)));
+// ---- Matrices, and their adapters: y = x W^T + scale (x A^T) B^T ----
+
+static Matrix to_low_rank(const Rows *r, Matrix x, Adapter a) {
+    Matrix low = matrix(r->low, r->count, a.parts * a.rank);
+    device_gemm(low, 0, times(a.scale, x), transposed(matrix(a.a, low.cols, x.cols)));
+    return low;
 }
 
-// dx = dy w, and dw += dy^T x
-static void linear_backward(const Rows *r, real *dx, const real *dy, const real *x, WeightView w) {
-    Matrix gradient = matrix(dy, r->count, w.out);
-    device_gemm(matrix(dx, r->count, w.in), 0, gradient, matrix(w.matrix, w.out, w.in));
-    device_gemm(float_matrix(w.grad, w.out, w.in), 1, transposed(gradient),
-                matrix(x, r->count, w.in));
+static void adapter_forward(const Rows *r, Matrix y, Matrix x, Adapter a) {
+    Matrix low = to_low_rank(r, x, a);
+    for (int i = 0; i < a.parts; i++) {
+        int first = a.starts[i], count = a.starts[i + 1] - first;
+        Matrix b = matrix(a.b + (size_t)first * a.rank, count, a.rank);
+        device_gemm(columns(y, first, count), 0, columns(low, i * a.rank, a.rank), transposed(b));
+    }
 }
+
+static void adapter_backward(const Rows *r, Matrix dx, Matrix dy, Matrix x, Adapter a) {
+    Matrix low = to_low_rank(r, x, a), dlow = matrix(r->dlow, low.rows, low.cols);
+    for (int i = 0; i < a.parts; i++) {
+        int first = a.starts[i], count = a.starts[i + 1] - first;
+        Matrix b = matrix(a.b + (size_t)first * a.rank, count, a.rank);
+        Matrix db = float_matrix(a.db + (size_t)first * a.rank, count, a.rank);
+        Matrix dpart = columns(dy, first, count);
+        device_gemm(columns(dlow, i * a.rank, a.rank), 0, times(a.scale, dpart), b);
+        device_gemm(db, 1, transposed(dpart), columns(low, i * a.rank, a.rank));
+    }
+    device_gemm(float_matrix(a.da, low.cols, x.cols), 1, transposed(dlow), x);
+    if (dx.at) device_gemm(dx, 0, dlow, matrix(a.a, low.cols, x.cols));
+}
+
+// An adapter's small term is written first, and the large product adds to it before it rounds. In
+// the other order, a bf16 would drop most of that term.
+static void linear(const Rows *r, real *output, const real *input, WeightView w) {
+    Matrix y = matrix(output, r->count, w.out), x = matrix(input, r->count, w.in);
+    if (w.adapter.rank) adapter_forward(r, y, x, w.adapter);
+    device_gemm(y, w.adapter.rank ? 1 : 0, x, transposed(matrix(w.matrix, w.out, w.in)));
+}
+
+// dx = dy W unless dinput is NULL, and dW += dy^T x unless W is frozen
+static void linear_backward(const Rows *r, real *dinput, const real *doutput, const real *input,
+                            WeightView w) {
+    Matrix dy = matrix(doutput, r->count, w.out);
+    Matrix dx = matrix(dinput, r->count, w.in), x = matrix(input, r->count, w.in);
+    if (w.adapter.rank) adapter_backward(r, dx, dy, x, w.adapter);
+    if (dinput) device_gemm(dx, w.adapter.rank ? 1 : 0, dy, matrix(w.matrix, w.out, w.in));
+    if (w.grad) device_gemm(float_matrix(w.grad, w.out, w.in), 1, transposed(dy), x);
+}
+
+// ---- Norms ----
 
 static Norm of_whole_rows(const Rows *r, int dim) {
     return (Norm){r->count, 1, dim, dim, r->norm_eps};
@@ -102,12 +139,12 @@ void after_attention_backward(const Rows *r, const WeightView *w) {
     linear_backward(r, r->dattended, r->dx, r->attended, w[OUTPUT]);
 }
 
-void before_attention_backward(const Rows *r, const WeightView *w) {
+void before_attention_backward(const Rows *r, const WeightView *w, bool makes_dx) {
     real *dqk = w[Q_NORM].in ? r->dnormed_qk : r->dqkv;
     rope(r->dq, r->dkv, dqk, r->dqkv, r->rotation, r->count, r->h, false);
     if (w[Q_NORM].in) qk_norm_backward(r, w);
-    if (w[QKV_BIAS].in)
+    if (w[QKV_BIAS].grad)
         bias_backward(w[QKV_BIAS].grad, r->partials, r->dqkv, r->count, w[QKV_BIAS].in);
-    linear_backward(r, r->dnorm, r->dqkv, r->x_norm, w[QKV]);
-    add_norm_backward(r, r->x, w[ATTENTION_NORM]);
+    linear_backward(r, makes_dx ? r->dnorm : NULL, r->dqkv, r->x_norm, w[QKV]);
+    if (makes_dx) add_norm_backward(r, r->x, w[ATTENTION_NORM]);
 }

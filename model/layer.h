@@ -21,12 +21,23 @@ enum {
 };
 enum { FINAL_NORM, HEAD, HEAD_WEIGHTS };
 
+// The adapters of a matrix: one for each of the parts that it stacks, such as Q, K and V.
+enum { MAX_PARTS = 3 };
+typedef struct {
+    int parts, rank;           // both 0 if it has none
+    int starts[MAX_PARTS + 1]; // part i makes the outputs from starts[i] up to starts[i + 1]
+    float scale;
+    const real *a, *b; // [parts][rank][in] and [out][rank]
+    float *da, *db;
+} Adapter;
+
 // Where a weight and its gradient are. All is zero for a weight that the model lacks.
 typedef struct {
     const real *matrix;  // [out][in]
     const float *vector; // instead, for a norm's weight or a bias
-    float *grad;
+    float *grad;         // or NULL if it is frozen
     int out, in;
+    Adapter adapter;
 } WeightView;
 
 // Some rows of a layer's activations and of their gradients. The comments give one row's shape.
@@ -44,9 +55,10 @@ typedef struct {
     real *mid, *mid_norm;  // [dim] the residual stream after attention, and after its norm
     real *gate_up;         // [2][ffn]
     real *hidden;          // [ffn]
+    real *low;             // [parts][rank] between an adapter's A and its B
 
     // dx is the gradient of the residual stream, at x or at mid, and dnorm that of either norm.
-    real *dx, *dnorm, *dqkv, *dnormed_qk, *dq, *dattended, *dkv, *dgate_up, *dhidden;
+    real *dx, *dnorm, *dqkv, *dnormed_qk, *dq, *dattended, *dkv, *dgate_up, *dhidden, *dlow;
     float *partials; // scratch for the gradients of vectors
 } Rows;
 
@@ -59,5 +71,6 @@ void head_forward(real *logits, const Rows *r, const WeightView *w);
 
 // Each of these adds to dx and to its weights' gradients.
 void head_backward(const real *dlogits, const Rows *r, const WeightView *w);
-void after_attention_backward(const Rows *r, const WeightView *w);  // of layer_output too
-void before_attention_backward(const Rows *r, const WeightView *w); // from dq and dkv
+void after_attention_backward(const Rows *r, const WeightView *w); // of layer_output too
+// From dq and dkv. It need not make dx if nothing before it is trained.
+void before_attention_backward(const Rows *r, const WeightView *w, bool makes_dx);

@@ -70,6 +70,11 @@ void model_loss(Model *m, double scale, bool differentiate);
 void model_backward(Model *m);
 void model_logits(Model *m, float *host, int row); // [vocab], in place of the loss
 
-// Forward and backward over a sequence, counted as is usual: 6 for each weight and token, and 3.5
-// times the forward pass for the unmasked pairs of attention. Recomputation does not count.
-double model_flops(const Model *m, int64_t pairs);
+// For one sequence with that many unmasked pairs, counted as is usual. A weight takes 2 for each
+// token forward, 2 backward, and 2 more if it is trained. Attention takes 2.5 times as much
+// backward.
+typedef struct {
+    double forward, backward;
+    double repeated; // to save memory, which a run's speed does not count
+} Flops;
+Flops model_flops(const Model *m, int64_t pairs);

@@ -19,7 +19,8 @@ typedef struct {
 
 // x += skip, unless skip is NULL; then y = x / rms(x) * weight[dim].
 void norm_forward(real *y, real *x, const real *skip, const float *weight, Norm n);
-// Overwrites dx, or adds to it. partials is scratch of (NORM_PARTIALS * dim + rows) * vectors.
+// Overwrites dx, or adds to it. dweight may be NULL.
+// partials is scratch of (NORM_PARTIALS * dim + rows) * vectors.
 enum { NORM_PARTIALS = 512 };
 void norm_backward(real *dx, bool add, float *dweight, float *partials, const real *dy,
                    const real *x, const float *weight, Norm n);

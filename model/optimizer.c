@@ -11,8 +11,7 @@ double schedule_lr(const Schedule *s, int step) {
     return left >= s->decay_steps ? s->lr : s->min_lr + (s->lr - s->min_lr) * left / s->decay_steps;
 }
 
-void optimizer_step(Params *p, const float *grads, float grad_norm, const Schedule *schedule,
-                    int step) {
+void optimizer_step(Params *p, float grad_norm, const Schedule *schedule, int step) {
     trace_compute("optimizer");
     double lr = schedule_lr(schedule, step), clip = schedule->grad_clip;
     AdamStep adam = {.grad_scale = clip > 0 ? fmin(1, clip / (grad_norm + 1e-6)) : 1,
@@ -23,11 +22,13 @@ void optimizer_step(Params *p, const float *grads, float grad_norm, const Schedu
                      .correction = 1 / sqrt(1 - pow(schedule->betas[1], step))};
     for (int i = 0; i < p->tensor_count; i++) {
         const Tensor *t = &p->tensors[i];
+        if (!p->units[t->unit].trained) continue;
+        Arrays a = p->units[t->unit].own;
         Share mine = params_share(p, t, 0, (size_t)t->rows * t->cols, p->group.index);
         size_t at = mine.at;
-        adam.keep = t->kind != MATRIX ? 1 : 1 - lr * schedule->weight_decay;
-        adamw(params_state(p, MASTER, at), p->working + at, p->state[MEAN] + at,
-              p->state[VARIANCE] + at, grads + at, mine.count, adam);
+        adam.keep = is_matrix(t->kind) ? 1 - lr * schedule->weight_decay : 1;
+        adamw(a.state[MASTER] + at, a.working + at, a.state[MEAN] + at, a.state[VARIANCE] + at,
+              a.grad + at, mine.count, adam);
     }
     params_empty_slots(p);
 }

@@ -1,9 +1,10 @@
-// All parameters lie end to end in one array, and so do their gradients and AdamW's moments. The
-// array is cut into units, in the sense of PyTorch's FSDP: first all norms' weights and biases
-// ("vectors"), then the embedding, each layer's matrices, and the output matrix ("head").
+// The parameters are cut into units, in the sense of PyTorch's FSDP: the embedding, each layer's
+// matrices, and the output matrix ("head"). Three small units come before those: the norms' weights
+// and biases ("vectors") that are trained, those that are frozen, and the adapters. Only a unit
+// that is trained has gradients, master weights and AdamW's moments.
 //
-// With --fsdp, a group of ranks shares out every unit but the vectors. A rank's arrays then hold
-// its part of each unit, followed by two slots for whole units: one in use, and one being gathered.
+// With --fsdp, a group of ranks shares out all but the small units. A rank then holds its part of
+// each, and two slots for whole units: one in use, and one being gathered.
 // Without --fsdp the group is one rank, which holds every unit whole and needs no slots.
 #pragma once
 #include "attention/split.h"
@@ -11,81 +12,90 @@
 #include "model/config.h"
 #include "model/layer.h"
 
-enum { NO_UNIT = -1, VECTORS, EMBEDDING, FIRST_LAYER };
+enum { NO_UNIT = -1, VECTORS, FROZEN_VECTORS, ADAPTERS, EMBEDDING, FIRST_LAYER };
 
 // The gradient's norm is summed in blocks of this many elements. Ranks' parts are whole blocks, so
 // the norm has the same bits with any --fsdp.
 enum { NORM_BLOCK = 4096 };
 
+typedef enum { MASTER, MEAN, VARIANCE, STATE_COUNT } State; // the weights, and AdamW's moments
+
+// The arrays of a part of a unit, or of a slot. Those that it does not need are NULL.
+typedef struct {
+    real *working; // the weights, rounded for the matmuls; on the CPU, the same array as the master
+    float *state[STATE_COUNT];
+    float *grad;
+    int64_t *fixed; // under --bitwise, the gradient's exact sums
+} Arrays;
+
 typedef struct {
     size_t count;
-    bool shared;
-    size_t part;        // the room for each rank's part
-    size_t at, mine;    // where this rank holds its part, and how much of that is in use
+    bool trained, sharded;
+    size_t part, mine;  // the room for each rank's part, and how much of this rank's is in use
     size_t first_block; // the NORM_BLOCK at which this rank's part starts
+    Arrays own;         // [part]
 } Unit;
 
 // A weight as the model multiplies by it: [out][in]. A norm's weight or a bias is [1][width].
 typedef struct {
     size_t offset; // in its unit
     int out, in, unit;
+    Adapter adapter;   // without its pointers
+    size_t adapter_at; // in ADAPTERS, where its A is, and then its B
 } Weight;
 
-typedef enum { MATRIX, NORM, BIAS } TensorKind;
+typedef enum { MATRIX, LORA_A, LORA_B, NORM, BIAS } TensorKind;
+static inline bool is_matrix(TensorKind kind) { return kind < NORM; }
 
 // A weight as Hugging Face files name it: a matrix of [rows][cols], or else [cols], and rows is 1.
 typedef struct {
-    char name[64]; // "model.layers.0.self_attn.q_proj.weight"
+    char name[96]; // "model.layers.0.self_attn.q_proj.weight"
     size_t offset; // in its unit
     int rows, cols, unit;
     TensorKind kind;
 } Tensor;
 
-typedef enum { MASTER, MEAN, VARIANCE, STATE_COUNT } State; // the weights, and AdamW's moments
-
 typedef struct {
     Weight embedding; // its vocabulary is padded with rows of zeros, as is the head's
     Weight (*layers)[LAYER_WEIGHTS]; // after the last layer's row comes one for the model's head
     Tensor *tensors;                 // without a head that is tied to the embedding
-    Unit *units; // a tied head has a unit of its own, which is a copy of the embedding's
+    Unit *units;                     // likewise
     int tensor_count, unit_count;
-    bool tied;
-    size_t unpadded_count, blocks;
+    int head; // its unit's number. A tied head has one too, which stands for the embedding's unit.
+    Lora lora;
+    size_t unpadded_count, trained_count, blocks;
 
     Group group;
-    size_t held, slot;         // this rank's elements, and those of one slot
-    int in_slot[2];            // the unit whose weights are there, or NO_UNIT
-    float *state[STATE_COUNT]; // [held] on the device or the host; see params_state
-    float *vectors;            // their master, which the ops read, and so always on the device
-    real *working; // [held + 2 slot] the master, rounded for the matmuls; the same array on the CPU
+    Arrays slots[2];
+    int in_slot[2]; // the unit whose weights are there, or NO_UNIT
+    float *staging; // [PIECE] on a GPU, for weights that have no master
 } Params;
 
-static inline int head_unit(const Params *p) { return p->unit_count - 1; }
-// Those with weights of their own, which a tied head has not.
-static inline int own_units(const Params *p) { return p->tied ? p->unit_count - 1 : p->unit_count; }
+static inline Unit *unit_of(const Params *p, int unit) {
+    return &p->units[unit < p->unit_count ? unit : EMBEDDING];
+}
+static inline bool holds_vectors(int unit) { return unit == VECTORS || unit == FROZEN_VECTORS; }
 
 // ---- params.c: what there is ----
 
 Params params_describe(const Config *config, Group group); // with no device memory yet
 void params_free(Params *params);
-void params_randomize(Params *params, uint64_t seed); // the same bits on every machine
+Text module_of(const Tensor *t); // as PEFT names its targets, such as "q_proj"
+// Gives a tensor its first values, with the same bits on every machine.
+void params_randomize(Params *params, const Tensor *t, uint64_t seed);
 
 // ---- fsdp.c: who holds it ----
 
 void params_share_out(Params *params, Group group);
-// The moments and the padding start at zero. With no `for_optimizer` there are no moments, and a
-// GPU keeps its matrices only in bf16.
-void params_reserve(Params *params, Memory *memory, Memory *for_optimizer);
-float *params_state(const Params *params, State state, size_t at); // at an index of this rank's
+// All starts at zero. With no `for_optimizer`, nothing is trained. `exact` is for --bitwise.
+void params_reserve(Params *params, Memory *memory, Memory *for_optimizer, bool exact);
 
-static inline size_t params_slot(const Params *p, int unit) { return p->held + unit % 2 * p->slot; }
-// Where a weight is whole, in `working` and among the gradients, while its unit is in use.
-size_t params_place(const Params *params, Weight w);
+const Arrays *params_whole(const Params *params, int unit); // where it is while it is in use
 void params_fetch(Params *params, int unit); // starts to gather it, unless it is there
 void params_empty_slots(Params *params);     // once the weights have changed
 
 // The part of a tensor's elements [from, from + count) that one member of the group holds: `count`
-// elements, after the first `skip`. They start at index `at` of that member's arrays.
+// elements, after the first `skip`. They start at index `at` of that member's part.
 typedef struct {
     size_t skip, at, count;
 } Share;
@@ -112,5 +122,4 @@ typedef struct {
 double schedule_lr(const Schedule *schedule, int step); // steps count from 1
 
 // Updates what this rank holds.
-void optimizer_step(Params *params, const float *grads, float grad_norm, const Schedule *schedule,
-                    int step);
+void optimizer_step(Params *params, float grad_norm, const Schedule *schedule, int step);

@@ -11,13 +11,27 @@ typedef struct {
     WeightView w[LAYER_WEIGHTS];
 } Tile;
 
-static WeightView view_of(const Model *m, Weight w) {
-    size_t at = params_place(&m->params, w);
-    return (WeightView){.matrix = w.unit == VECTORS ? NULL : m->params.working + at,
-                        .vector = w.unit == VECTORS ? m->params.vectors + at : NULL,
-                        .grad = m->grads.values ? m->grads.values + at : NULL,
-                        .out = w.out,
-                        .in = w.in};
+static WeightView view_of(const Params *p, Weight w) {
+    WeightView view = {.out = w.out, .in = w.in, .adapter = w.adapter};
+    if (!w.in) return view;
+    const Arrays *whole = params_whole(p, w.unit), *adapters = params_whole(p, ADAPTERS);
+    if (holds_vectors(w.unit))
+        view.vector = whole->state[MASTER] + w.offset;
+    else
+        view.matrix = whole->working + w.offset;
+    if (unit_of(p, w.unit)->trained) view.grad = whole->grad + w.offset;
+
+    Adapter *a = &view.adapter;
+    size_t b_at = w.adapter_at + (size_t)a->parts * a->rank * w.in;
+    if (a->rank) {
+        a->a = adapters->working + w.adapter_at;
+        a->b = adapters->working + b_at;
+    }
+    if (a->rank && adapters->grad) {
+        a->da = adapters->grad + w.adapter_at;
+        a->db = adapters->grad + b_at;
+    }
+    return view;
 }
 
 // Moves on to the next tile, of at most `most` rows. None crosses the end of a slice (see Split).
@@ -26,7 +40,8 @@ static bool next_tile(const Model *m, Tile *t, int most) {
     if (t->row == m->split.rows) return false;
     int left_in_slice = m->split.slice_rows - t->row % m->split.slice_rows;
     t->rows = rows_at(m, t->layer, t->row, MIN(most, left_in_slice));
-    for (int i = 0; i < LAYER_WEIGHTS; i++) t->w[i] = view_of(m, m->params.layers[t->layer][i]);
+    for (int i = 0; i < LAYER_WEIGHTS; i++)
+        t->w[i] = view_of(&m->params, m->params.layers[t->layer][i]);
     return true;
 }
 
@@ -85,7 +100,7 @@ static void layer_backward(Model *m, int l) {
     trace_compute("qkv backward");
     for (Tile t = {.layer = l}; next_tile(m, &t, m->tile_rows);) {
         input_norm(&t.rows, t.w);
-        before_attention_backward(&t.rows, t.w);
+        before_attention_backward(&t.rows, t.w, l > 0 || m->params.units[EMBEDDING].trained);
         commit(m, &t, ATTENTION_NORM, OUTPUT);
     }
 }
@@ -115,7 +130,7 @@ void model_forward(Model *m, const int *window, bool differentiate) {
     comm_wait();
     params_fetch(&m->params, FIRST_LAYER);
     embed_forward(rows_at(m, 0, 0, m->split.rows).x, m->tokens,
-                  view_of(m, m->params.embedding).matrix, m->split.rows, m->config.dim);
+                  view_of(&m->params, m->params.embedding).matrix, m->split.rows, m->config.dim);
     comm_wait();
     for (int l = 0; l < m->config.layers; l++) {
         layer_forward(m, l, differentiate);
@@ -130,7 +145,7 @@ void model_loss(Model *m, double scale, bool differentiate) {
     const Split *s = &m->split;
     trace_compute("loss");
     if (differentiate) {
-        gradients_open(&m->grads, head_unit(&m->params));
+        gradients_open(&m->grads, m->params.head);
         device_zero(rows_at(m, 0, 0, s->rows).dx, sizeof(real) * s->rows * m->config.dim);
     }
     for (Tile t = {.layer = m->config.layers}; next_tile(m, &t, m->loss_rows);) {
@@ -153,9 +168,9 @@ void model_backward(Model *m) {
     }
     trace_compute("embed backward");
     gradients_open(&m->grads, EMBEDDING);
-    for (Tile t = {.layer = 0}; next_tile(m, &t, m->split.slice_rows);) {
-        embed_backward(view_of(m, m->params.embedding).grad, t.rows.dx, m->tokens + t.row,
-                       t.rows.count, m->config.dim);
+    float *grad = view_of(&m->params, m->params.embedding).grad;
+    for (Tile t = {.layer = 0}; grad && next_tile(m, &t, m->split.slice_rows);) {
+        embed_backward(grad, t.rows.dx, m->tokens + t.row, t.rows.count, m->config.dim);
         gradients_commit(&m->grads, m->params.embedding);
     }
     gradients_flush(&m->grads);
@@ -173,9 +188,17 @@ void model_logits(Model *m, float *host, int row) {
     }
 }
 
-double model_flops(const Model *m, int64_t pairs) {
+Flops model_flops(const Model *m, int64_t pairs) {
     const Config *c = &m->config;
-    double weights = m->params.unpadded_count - (c->tied ? 0 : (double)c->vocab * c->dim);
-    return 6 * weights * m->split.layout.seq_len +
-           3.5 * 4 * c->layers * c->heads * c->head_dim * pairs;
+    const Params *p = &m->params;
+    // An embedding of its own is only looked up.
+    double table = c->tied ? 0 : (double)c->vocab * c->dim, tokens = m->split.layout.seq_len;
+    double weights = p->unpadded_count - table;
+    double trained = p->trained_count - (p->units[EMBEDDING].trained ? table : 0);
+    double attention = 4.0 * c->layers * c->heads * c->head_dim * pairs;
+    double but_down = weights - (double)c->dim * (c->vocab + (double)c->layers * c->ffn);
+    return (Flops){.forward = 2 * weights * tokens + attention,
+                   .backward = 2 * (weights + trained) * tokens + 2.5 * attention,
+                   .repeated = (m->way.recompute ? 2 * but_down * tokens : 0) +
+                               (m->way.repeats_attention ? attention : 0)};
 }

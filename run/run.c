@@ -144,6 +144,10 @@ void run_finish(Run *r) {
     const Options *o = r->options;
     if (o->sample.length && !sample(&r->model, &r->work, o->work.split, o->sample, o->data.seed))
         stop_for_signal(r);
+    if (r->source.base && pretrained_is_changed(&r->source, &o->work.config))
+        say("notice: this adapter has another RoPE or vocabulary than its base, so it must be "
+            "exported to be served: %s %s --out DIR",
+            export_command(), quoted(r->folder.name).text);
     const char *error = r->trace ? trace_write(r->trace) : NULL;
     if (error) fail("cannot write --trace %s: %s", r->trace, error);
     end(0);

@@ -30,6 +30,7 @@ static void claim_folder(Run *r, Sources sources, const Split *split, const char
     const char *out = o->out.path;
     int steps = o->work.schedule.steps;
     if (out && world.rank == 0) {
+        if (o->work.config.lora.rank && steps) pretrained_become_base(&sources.pretrained);
         r->settings = settings_of(o, &sources, split);
         tokenizer_keep(&sources, checkpoint,
                        o->work.split.seq_len); // it may be gone by the first save
@@ -63,13 +64,15 @@ static void load_model(Run *r, Split split) {
     r->work = (Memory){.allocate = true};
     r->pinned = (Memory){.allocate = true, .pinned = true};
     model_reserve_state(m, &r->state, &r->pinned);
+    Params *p = &m->params;
+    bool is_whole_in_checkpoint = r->step > 0 && !p->lora.rank;
+    if (o->init && !is_whole_in_checkpoint) pretrained_load_weights(p, &r->source, o->data.seed);
     if (r->step > 0)
-        checkpoint_load(&m->params, folder_checkpoint(o->out.path, r->step).text);
+        checkpoint_load(p, folder_checkpoint(o->out.path, r->step).text);
     else if (o->init)
-        pretrained_load_weights(&m->params, &r->source);
+        fresh_rows_write(p, &r->source);
     else
-        params_randomize(&m->params, o->data.seed);
-    if (r->step == 0) fresh_rows_write(&m->params, &r->source);
+        for (int i = 0; i < p->tensor_count; i++) params_randomize(p, &p->tensors[i], o->data.seed);
     model_reserve_work(m, &r->work, &r->pinned);
 }
 
@@ -80,6 +83,7 @@ static void begin(Run *r) {
     json_object_set_new(r->settings.values, "kernels",
                         json_string(flag_choice("kernels", r->placement.kernels).text));
     folder_begin(&r->folder, &r->settings);
+    if (r->source.base) checkpoint_protect(r->source.base);
     if (r->step > 0 && world.rank == 0) resume_note_rate(schedule, r->settings.saved, r->step);
     if (o->out.path && schedule->steps) ranks_be_patient();
     report_start(&o->work, &r->inputs, &r->model.split, &r->placement, o->out.path);
@@ -102,7 +106,7 @@ void run_start(Run *r, int argc, char **argv) {
     const Options asked = options_asked(&resumed);
 
     // 3. Open the model and the data.
-    const Sources sources = sources_open(&asked.data, &resumed, asked.work.schedule.steps);
+    const Sources sources = sources_open(&asked, &resumed);
 
     // 4. Settle everything: the options, the windows, the split and the folder. A plan ends here.
     const Options *o = options_settle(&asked, &sources);

@@ -60,8 +60,12 @@ static void want(Wanted *w, View x) {
         for (int j = 0; j < x.cols; j += LINE) *w->end++ = x.at + i * x.down + j;
 }
 
-// c[TILE_ROWS][PANEL] = beta c + a b
-ALWAYS_INLINE void tile(float *c, size_t c_step, float beta, Strided a, const float *b, int depth,
+typedef struct {
+    float alpha, beta;
+} Factors;
+
+// c[TILE_ROWS][PANEL] = beta c + alpha a b
+ALWAYS_INLINE void tile(float *c, size_t c_step, Factors f, Strided a, const float *b, int depth,
                         Wanted *w) {
     Vec sum[TILE_ROWS][PANEL_VECS] = {0};
     ROLLED for (int k = 0; k < depth; k += TERMS, a.at += TERMS * a.col, b += TERMS * PANEL) {
@@ -72,7 +76,8 @@ ALWAYS_INLINE void tile(float *c, size_t c_step, float beta, Strided a, const fl
     EACH(i, 0, TILE_ROWS) {
         EACH(v, 0, PANEL_VECS) {
             float *to = c + i * c_step + v * LANES;
-            if (beta) sum[i][v] += beta * VEC(to);
+            sum[i][v] *= f.alpha;
+            if (f.beta) sum[i][v] += f.beta * VEC(to);
             VEC(to) = sum[i][v];
         }
     }
@@ -80,37 +85,37 @@ ALWAYS_INLINE void tile(float *c, size_t c_step, float beta, Strided a, const fl
 
 // a is [depth][TILE_ROWS] or [TILE_ROWS][WIDTH], in pairs or not. Each of the four has its own
 // code, with constant strides.
-NEVER_INLINE void any_tile(float *c, size_t c_step, float beta, const float *a, bool by_columns,
+NEVER_INLINE void any_tile(float *c, size_t c_step, Factors f, const float *a, bool by_columns,
                            const float *b, int depth, Wanted *restrict w) {
     Strided down = {a, .row = 1, .col = TILE_ROWS}, along = {a, .row = WIDTH, .col = 1};
     IN_PRECISION(paired) {
         down.paired = paired;
         along.paired = paired;
         if (by_columns)
-            tile(c, c_step, beta, down, b, paired ? depth / 2 : depth, w);
+            tile(c, c_step, f, down, b, paired ? depth / 2 : depth, w);
         else
-            tile(c, c_step, beta, along, b, paired ? depth / 2 : depth, w);
+            tile(c, c_step, f, along, b, paired ? depth / 2 : depth, w);
     }
 }
 
 // The same for a row of tiles. One that the edge of c cuts short is worked on in a copy.
-static void tiles(View c, float beta, const float *a, bool by_columns, const float *b, int depth,
+static void tiles(View c, Factors f, const float *a, bool by_columns, const float *b, int depth,
                   Wanted *w) {
     for (int j = 0; j < c.cols; j += PANEL, b += HEIGHT * PANEL) {
         if (c.rows == TILE_ROWS && j + PANEL <= c.cols) {
-            any_tile(c.at + j, c.down, beta, a, by_columns, b, depth, w);
+            any_tile(c.at + j, c.down, f, a, by_columns, b, depth, w);
             continue;
         }
         float copy[TILE_ROWS * PANEL] = {0};
         size_t bytes = MIN(PANEL, c.cols - j) * sizeof *copy;
         for (int i = 0; i < c.rows; i++) memcpy(copy + i * PANEL, c.at + i * c.down + j, bytes);
-        any_tile(copy, PANEL, beta, a, by_columns, b, depth, w);
+        any_tile(copy, PANEL, f, a, by_columns, b, depth, w);
         for (int i = 0; i < c.rows; i++) memcpy(c.at + i * c.down + j, copy + i * PANEL, bytes);
     }
 }
 
 // The same, for at most DEPTH terms and COLS columns. The copies are padded with zeros.
-static void block(View c, float beta, View a, View b) {
+static void block(View c, Factors f, View a, View b) {
     static _Thread_local float *copies; // too large for the stack that OMP_STACKSIZE may leave
     if (!copies) copies = device_alloc((ROWS * DEPTH + HEIGHT * COLS) * sizeof *copies);
     float *left = copies, *right = copies + ROWS * DEPTH;
@@ -138,8 +143,8 @@ static void block(View c, float beta, View a, View b) {
         for (int r = 0; r < in.rows; r += interleaved)
             pair_up(left + r * step, depth * interleaved, depth * interleaved);
         for (int r = 0; r < out.rows; r += TILE_ROWS)
-            tiles(part(out, r, 0, TILE_ROWS, COLS), beta, left + r * DEPTH, by_columns, right,
-                  depth, &w);
+            tiles(part(out, r, 0, TILE_ROWS, COLS), f, left + r * DEPTH, by_columns, right, depth,
+                  &w);
     }
 }
 
@@ -160,6 +165,6 @@ void device_gemm(Matrix c, float beta, Matrix a, Matrix b) {
     for (int i = 0; i < m; i += rows)
         for (int j = 0; j < n; j += cols)
             for (int at = 0; at < k; at += terms)
-                block(part(view(c), i, j, rows, cols), at ? 1 : beta,
+                block(part(view(c), i, j, rows, cols), (Factors){a.scale * b.scale, at ? 1 : beta},
                       part(view(a), i, at, rows, terms), part(view(b), at, j, terms, cols));
 }

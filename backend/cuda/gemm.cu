@@ -24,8 +24,8 @@ static cublasOperation_t operation(Matrix x) { return x.transposed ? CUBLAS_OP_T
 
 // cuBLAS is column-major, so it sees each matrix transposed and is asked for c^T = b^T a^T.
 void device_gemm(Matrix c, float beta, Matrix a, Matrix b) {
-    const float one = 1;
-    CUBLAS(cublasGemmEx(handle, operation(b), operation(a), c.cols, c.rows, a.cols, &one, b.at,
+    const float alpha = a.scale * b.scale;
+    CUBLAS(cublasGemmEx(handle, operation(b), operation(a), c.cols, c.rows, a.cols, &alpha, b.at,
                         CUDA_R_16BF, b.stride, a.at, CUDA_R_16BF, a.stride, &beta, c.at,
                         c.is_float ? CUDA_R_32F : CUDA_R_16BF, c.stride, CUBLAS_COMPUTE_32F,
                         CUBLAS_GEMM_DEFAULT));

@@ -148,7 +148,6 @@ double host_free_addresses(void) {
     return fmin(free_under(RLIMIT_AS, "VmSize:"), free_under(RLIMIT_DATA, "VmData:"));
 }
 
-const char *prepare_command(void) {
-    bool installed = !strcmp(program_invocation_short_name, "context-train");
-    return installed ? "context-prepare" : "data/prepare.py";
-}
+static bool is_installed(void) { return !strcmp(program_invocation_short_name, "context-train"); }
+const char *prepare_command(void) { return is_installed() ? "context-prepare" : "data/prepare.py"; }
+const char *export_command(void) { return is_installed() ? "context-export" : "scripts/export"; }

@@ -19,6 +19,7 @@ PRINTF_LIKE(1) Text text_of(const char *format, ...);
 #define text_if(condition, ...) ((condition) ? text_of(__VA_ARGS__).text : "")
 Text quoted(const char *word);     // as a shell reads it back, and on one line
 const char *prepare_command(void); // data/prepare.py, as an installed or a built program knows it
+const char *export_command(void);  // likewise, scripts/export
 Text bytes_text(double bytes);     // "1.50 GiB"
 Text count_text(double count);     // "1.50G"
 static inline const char *plural(int64_t count) { return count == 1 ? "" : "s"; }

@@ -80,7 +80,7 @@ void norm_backward(real *dx, bool add, float *dweight, float *partials, const re
                 norm_backward_vector(dx + at, partial, dy + at, x + at, weight, n.dim, n.eps);
             }
     }
-    add_partials(dweight, partials, n.rows, n.dim);
+    if (dweight) add_partials(dweight, partials, n.rows, n.dim);
 }
 
 void bias_forward(real *y, const float *bias, int rows, int width) {

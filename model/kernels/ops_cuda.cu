@@ -149,7 +149,7 @@ void norm_backward(real *dx, bool add, float *dweight, float *partials, const re
         }
         if (p.first == 0 && p.end > 0) each_r[p.vector] = r;
     });
-    add_vectors(dweight, partials, dy, x, each_r, n);
+    if (dweight) add_vectors(dweight, partials, dy, x, each_r, n);
 }
 
 // ---- Biases ----

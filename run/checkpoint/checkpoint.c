@@ -2,10 +2,26 @@
 
 enum { FORMAT_VERSION = 1 };
 
-#define CHECKSUMS "checksums.json"
 #define STATE "state.json"
-static const char *const ARRAYS[STATE_COUNT] = {"model.safetensors", "adamw.mean",
-                                                "adamw.variance"};
+
+static const char *array_name(State state, bool adapter) {
+    static const char *const names[] = {"model.safetensors", "adamw.mean", "adamw.variance"};
+    return adapter && state == MASTER ? ADAPTER_WEIGHTS : names[state];
+}
+
+// The tensors that are trained, by their names in a checkpoint, for the caller to free.
+static Tensor *saved_tensors(int *count, const Params *p, State state) {
+    Tensor *saved = NULL;
+    *count = 0;
+    for (const Tensor *t = p->tensors; t < p->tensors + p->tensor_count; t++) {
+        if (!p->units[t->unit].trained) continue;
+        APPEND(saved, *count) = p->lora.rank ? adapter_named(*t, t->name) : *t;
+        bool is_head_too = t->unit == EMBEDDING && p->head == p->unit_count;
+        if (p->lora.rank && is_head_too && state == MASTER) // PEFT wants it under both names
+            APPEND(saved, *count) = adapter_named(*t, HEAD_TENSOR);
+    }
+    return saved;
+}
 
 static const char *write_checksums(const char *folder) {
     Paths names = model_files(folder);
@@ -23,8 +39,13 @@ static const char *write_checksums(const char *folder) {
 }
 
 const char *checkpoint_save(const char *folder, const Snapshot *s, const char *error) {
-    for (State state = MASTER; state < STATE_COUNT; state++)
-        error = safetensors_save(path_in(folder, ARRAYS[state]).text, s->params, state, error);
+    for (State state = MASTER; state < STATE_COUNT; state++) {
+        int count;
+        Tensor *saved = saved_tensors(&count, s->params, state);
+        Text path = path_in(folder, array_name(state, s->config->lora.rank));
+        error = safetensors_save(path.text, s->params, state, saved, count, error);
+        free(saved);
+    }
     json_t *state = json_pack("{s:i, s:i, s:O, s:O*}", "format_version", FORMAT_VERSION, "step",
                               s->step, "settings", s->settings, "unvalidated", s->unvalidated);
     error = error ?: model_export(folder, s) ?: object_write(path_in(folder, STATE).text, state);
@@ -62,11 +83,13 @@ const char *checkpoint_verify(json_t **settings, const char *folder, int step, b
     if (error) return error;
     json_t *sums, *expected;
     error = object_read(&sums, path_in(folder, CHECKSUMS).text);
-    const char *needed[] = {STATE, ARRAYS[MASTER], ARRAYS[MEAN], ARRAYS[VARIANCE]};
-    for (int i = 0; i < COUNT(needed) && !error; i++)
-        if (!json_object_get(sums, needed[i])) error = problem("it lacks %s", needed[i]);
+    if (!error && !json_object_get(sums, STATE)) error = "it lacks " STATE;
+    for (State state = MASTER; state < STATE_COUNT; state++) {
+        name = array_name(state, json_object_get(sums, ADAPTER_CONFIG));
+        if (!error && !json_object_get(sums, name)) error = problem("it lacks %s", name);
+        if (!arrays) json_object_del(sums, name);
+    }
     if (error) error = problem(CHECKSUMS " is damaged: %s", error);
-    for (int i = 0; i < STATE_COUNT && !arrays; i++) json_object_del(sums, ARRAYS[i]);
     json_object_foreach(sums, name, expected) {
         if (error) break;
         uint64_t sum = 0;
@@ -82,13 +105,28 @@ const char *checkpoint_verify(json_t **settings, const char *folder, int step, b
 
 void checkpoint_load(Params *params, const char *folder) {
     for (State state = MASTER; state < STATE_COUNT; state++) {
-        Text path = path_in(folder, ARRAYS[state]);
+        Text path = path_in(folder, array_name(state, params->lora.rank));
         Safetensors s = {0};
         const char *error = world.rank == 0 ? safetensors_open(&s, path.text) : NULL;
         if (error) refuse("--resume: cannot use %s: %s", path.text, error);
-        safetensors_load(params, state, &s, path.text, false); // a diverged run may have saved inf
+        int count;
+        Tensor *saved = saved_tensors(&count, params, state);
+        for (int i = 0; i < count; i++) // a diverged run may have saved inf
+            safetensors_load(params, state, &saved[i], &s, path.text, false);
+        free(saved);
         safetensors_close(&s);
     }
+}
+
+void checkpoint_protect(const char *folder) {
+    Text keep = path_in(folder, "keep");
+    bool is_checkpoint =
+        path_exists(path_in(folder, CHECKSUMS).text) && path_exists(path_in(folder, STATE).text);
+    if (!is_checkpoint || path_exists(keep.text)) return;
+    const char *error = file_write(keep.text, (Bytes){(uint8_t *)"", 0}) ?: sync_folder(folder);
+    if (error)
+        say("notice: cannot write %s (%s), so see that its own run does not delete it",
+            quoted(keep.text).text, error);
 }
 
 bool checkpoint_is_ours(const char *path, int step) {

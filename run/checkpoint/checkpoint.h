@@ -2,6 +2,10 @@
 #pragma once
 #include "run/checkpoint/safetensors.h"
 
+#define CHECKSUMS "checksums.json"
+#define EMBEDDING_TENSOR "model.embed_tokens.weight"
+#define HEAD_TENSOR "lm_head.weight"
+
 // ---- config_json.c: the config.json of transformers, versions 4 and 5 ----
 
 // Any field that transformers would compute differently from this program is a problem.
@@ -10,6 +14,7 @@ const char *config_from_json(Config *config, json_t *object);
 json_t *config_to_json(const Config *config, const json_t *source, int seq_len);
 int config_context(const Config *config, const json_t *object); // the length that it is made for
 json_t *rope_scaling_json(const Rope *rope);
+bool rope_differs(const Rope *a, const Rope *b);
 json_t *rope_unknown_keys(const json_t *object); // of its scaling, with their values; or NULL
 
 // ---- tokenizer_files.c: a model's tokenizer, chat templates and generation_config.json ----
@@ -37,6 +42,20 @@ void vocabulary_free(Vocabulary v);
 uint64_t vocabulary_fingerprint(Vocabulary v, int doc_token); // as prepare.py records it
 uint64_t chat_template_hash(const char *folder);              // or 0 if it has none
 
+// ---- adapter.c: the folders that PEFT reads and writes. What reads one refuses a bad one. ----
+
+#define ADAPTER_CONFIG "adapter_config.json"
+#define ADAPTER_WEIGHTS "adapter_model.safetensors"
+#define TRAINED "trained.json" // what PEFT's files cannot hold: the config, and the base's hash
+
+bool holds_adapter(const char *folder);
+const char *adapter_base_name(const char *folder);         // as its config has it
+void adapter_describe(Config *config, const char *folder); // adds it to its model's config
+// Adds its tensors to its base's, whose place some of them take.
+void adapter_overlay(Safetensors *s, const Config *config, const char *folder);
+Tensor adapter_named(Tensor t, const char *name); // as PEFT calls the tensor with that name
+const char *adapter_write_config(const char *folder, const Params *params, const char *base);
+
 // ---- huggingface.c: the folders that transformers reads and writes ----
 
 // The rows of the embedding, or of the head, that start at its mean row.
@@ -45,16 +64,22 @@ typedef struct {
     bool *fresh; // [rows]
 } FreshRows;
 
-// The model that a run starts from. A new model's is {0}.
+// The model that a run starts from, which may be an adapter on a base. A new model's is {0}.
 typedef struct {
     const char *folder;
     Config config;
+    Config stored;     // of the model's own files, without what an adapter has changed
     int context;       // the length that it is made for
     int rows;          // of its embedding, once that has room for any new tokens
     int64_t next_seed; // one more than that of the run whose checkpoint it is, or else 0
     bool has_tokenizer;
     bool trained_on_ids; // on rank 0: it is a checkpoint of a run on token ids, and not on bytes
-    // Rank 0 holds what each checkpoint copies from this model, so a save does not need the folder.
+    // Only rank 0 has the rest.
+    const char *weights;   // the folder of those files
+    const char *tokenizer; // `folder`, unless that is an adapter without one
+    const char *base; // for a run that trains adapters: `weights` as an absolute path with no link
+    uint64_t hash;    // likewise: of the tensors there
+    // It holds what each checkpoint copies from this model, so a save does not need the folder.
     json_t *json; // config.json
     TokenizerFile *tokenizer_files;
     json_t *generation; // the generation_config.json of a tokenizer that came with the data
@@ -62,11 +87,16 @@ typedef struct {
 } Pretrained;
 
 bool holds_model(const char *folder); // a config and weights
-// Collective, and reads only the config. A resume needs none of the weights.
-Pretrained pretrained_open(const char *folder, bool resumes);
+// Collective. A resume needs none of the weights, unless they are a base. `base` may be NULL.
+Pretrained pretrained_open(const char *folder, const char *base, bool resumes);
+void pretrained_become_base(Pretrained *source);          // on rank 0: fills `base` and `hash`
 Safetensors pretrained_weights(const Pretrained *source); // or refuses tensors that do not suit
-uint64_t pretrained_hash(const Pretrained *source);       // of a sample of the weights
-void pretrained_load_weights(Params *params, const Pretrained *source); // collective
+uint64_t
+pretrained_hash(const Pretrained *source); // of a sample of the weights, without an adapter
+// Collective. New adapters start from the seed.
+void pretrained_load_weights(Params *params, const Pretrained *source, uint64_t seed);
+// Would an adapter that is trained with this config be wrong on its base?
+bool pretrained_is_changed(const Pretrained *source, const Config *config);
 
 // All that goes into a checkpoint.
 typedef struct {
@@ -96,5 +126,6 @@ const char *checkpoint_save(const char *folder, const Snapshot *s, const char *e
 const char *checkpoint_verify(json_t **settings, const char *folder, int step, bool arrays);
 void checkpoint_load(Params *params, const char *folder);                         // collective
 const char *checkpoint_settings(json_t **settings, const char *folder, int step); // only those
-json_t *checkpoint_unvalidated(const char *folder);    // as in its Snapshot
+json_t *checkpoint_unvalidated(const char *folder); // as in its Snapshot
+void checkpoint_protect(const char *folder); // if it is one, from being deleted by its own run
 bool checkpoint_is_ours(const char *folder, int step); // this program's, with no link or added file

@@ -213,6 +213,14 @@ json_t *rope_scaling_json(const Rope *r) {
                      ORIGINAL, r->original_context, "truncate", r->truncate ? NULL : json_false());
 }
 
+bool rope_differs(const Rope *a, const Rope *b) {
+    json_t *first = rope_scaling_json(a), *second = rope_scaling_json(b);
+    bool differs = a->theta != b->theta || !json_equal(first, second);
+    json_decref(first);
+    json_decref(second);
+    return differs;
+}
+
 json_t *config_to_json(const Config *c, const json_t *source, int seq_len) {
     // A new model has no special tokens, whatever transformers would assume.
     json_t *object =

@@ -3,7 +3,7 @@
 // row's gradient up. Such rows start at the mean row, which makes their tokens merely unlikely.
 #include "run/checkpoint/checkpoint.h"
 
-static const char *const MATRICES[] = {"model.embed_tokens.weight", "lm_head.weight"};
+static const char *const MATRICES[] = {EMBEDDING_TENSOR, HEAD_TENSOR};
 
 static int by_size(const void *a, const void *b) {
     float x = *(const float *)a, y = *(const float *)b;

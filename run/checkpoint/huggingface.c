@@ -1,3 +1,5 @@
+#include <fnmatch.h>
+
 #include "run/checkpoint/checkpoint.h"
 
 #define WEIGHTS "model.safetensors"
@@ -33,7 +35,38 @@ static void refuse_other_weights(const char *folder, const json_t *config) {
               folder, "config.json");
 }
 
-static void read_description(Pretrained *s, bool resumes) {
+static const char *find_base(const char *adapter, const char *given) {
+    const char *name = holds_model(adapter) ? adapter : adapter_base_name(adapter);
+    if (given) name = given;
+    if (*name && holds_model(name)) return name;
+    if (given)
+        refuse("--base %s has no config.json and weights; give the folder of the adapter's model",
+               given);
+    if (!fnmatch("[!./]*([!/])?(/+([!/]))", name, FNM_EXTMATCH) && !path_exists(name))
+        refuse("the adapter in %s is for %s, which is no folder here; for a model of the hub, run: "
+               "hf download %s --local-dir FOLDER, and then give --base FOLDER",
+               adapter, name, quoted(name).text);
+    refuse(
+        "the adapter in %s is for the model in %s, which is not there; give --base with its folder",
+        adapter, quoted(name).text);
+}
+
+// An adapter of ours knows its base, and the config that it was trained with.
+static void read_adapter(Pretrained *s) {
+    if (holds(s->folder, TRAINED)) {
+        json_t *record = read_object(s->folder, TRAINED);
+        s->json = json_object_get(record, "config");
+        check(config_from_json(&s->config, s->json), s->folder, TRAINED);
+        if (!json_equal(json_object_get(record, "base_hash"), hash_json(pretrained_hash(s))))
+            refuse("the adapter in %s was trained on another model than the one in %s; give --base "
+                   "with the folder of its own",
+                   s->folder, s->weights);
+    }
+    adapter_describe(&s->config, s->folder);
+    if (!holds_tokenizer(s->folder)) s->tokenizer = s->weights;
+}
+
+static void read_description(Pretrained *s, const char *base, bool resumes) {
     const char *folder = s->folder;
     if (!holds(folder, "."))
         refuse("--init %s is no folder; for a model of the hub, first run: "
@@ -42,16 +75,25 @@ static void read_description(Pretrained *s, bool resumes) {
     if (!holds(folder, "config.json") && holds(folder, "latest"))
         refuse("--init %s is a run, not a model; use --init %s", folder,
                quoted(path_in(folder, "latest").text).text);
-    s->json = read_object(folder, "config.json");
-    check(config_from_json(&s->config, s->json), folder, "config.json");
-    if (!resumes) refuse_other_weights(folder, s->json);
+    // A run that trains a whole model goes on with it, whatever has come to lie beside its source.
+    bool is_adapter = holds_adapter(folder) && !(resumes && holds_model(folder));
+    if (base && !is_adapter)
+        refuse("--base is for an adapter, but %s is a whole model; leave it out", folder);
+    s->weights = is_adapter ? find_base(folder, base) : folder;
+    s->tokenizer = folder;
+    s->json = read_object(s->weights, "config.json");
+    check(config_from_json(&s->stored, s->json), s->weights, "config.json");
+    if (!resumes) refuse_other_weights(s->weights, s->json);
+    s->config = s->stored;
+    if (is_adapter) read_adapter(s);
     json_t *unknown = rope_unknown_keys(s->json), *state;
     if (json_object_size(unknown))
         say("notice: as in transformers, %s in the model's RoPE scaling has no effect",
             show(unknown).text);
     s->context = config_context(&s->config, s->json);
-    s->has_tokenizer = holds_tokenizer(folder);
-    object_read(&state, path_in(folder, "state.json").text);
+    s->has_tokenizer = holds_tokenizer(s->tokenizer);
+    object_read(&state,
+                path_in(holds(folder, "state.json") ? folder : s->weights, "state.json").text);
     const json_t *settings = json_object_get(state, "settings"),
                  *seed = json_object_get(settings, "seed");
     s->trained_on_ids = json_is_true(json_object_get(settings, "token_ids"));
@@ -61,15 +103,29 @@ static void read_description(Pretrained *s, bool resumes) {
     json_decref(unknown);
 }
 
-Pretrained pretrained_open(const char *folder, bool resumes) {
+Pretrained pretrained_open(const char *folder, const char *base, bool resumes) {
     Pretrained s = {.folder = folder};
-    if (world.rank == 0) read_description(&s, resumes);
+    if (world.rank == 0) read_description(&s, base, resumes);
+    ranks_broadcast(&s.stored, sizeof s.stored);
     ranks_broadcast(&s.config, sizeof s.config);
     ranks_broadcast(&s.context, sizeof s.context);
     ranks_broadcast(&s.next_seed, sizeof s.next_seed);
     s.has_tokenizer = ranks_any(s.has_tokenizer);
     s.rows = s.config.vocab;
     return s;
+}
+
+void pretrained_become_base(Pretrained *s) {
+    s->base = realpath(s->weights, NULL);
+    if (!json_string(s->base))
+        refuse("an adapter must name its base, but the path of %s is not UTF-8; rename it",
+               s->weights);
+    s->weights = s->base; // a link such as RUN/latest may move on
+    s->hash = pretrained_hash(s);
+}
+
+bool pretrained_is_changed(const Pretrained *source, const Config *c) {
+    return c->vocab != source->stored.vocab || rope_differs(&c->rope, &source->stored.rope);
 }
 
 // ---- Weights ----
@@ -96,9 +152,9 @@ static void open_parts(Safetensors *s, const char *folder, const char *index_nam
 // Some files repeat the embedding as the head. In another dtype, the copy may be off by a rounding.
 static bool is_tied_copy(const Safetensors *s, const StoredTensor *t) {
     static float ours[PIECE], theirs[PIECE];
-    const StoredTensor *embedding = safetensors_find(s, "model.embed_tokens.weight");
-    bool same = !strcmp(t->name, "lm_head.weight") && t->rows == embedding->rows &&
-                t->cols == embedding->cols;
+    const StoredTensor *embedding = safetensors_find(s, EMBEDDING_TENSOR);
+    bool same =
+        !strcmp(t->name, HEAD_TENSOR) && t->rows == embedding->rows && t->cols == embedding->cols;
     bool has_bf16 = t->dtype == DTYPE_BF16 || embedding->dtype == DTYPE_BF16;
     float rounding = has_bf16 ? 0x1p-7f : 0x1p-10f, least = 0x1p-14f; // of a normal F16
     if (t->dtype == embedding->dtype) rounding = 0;
@@ -125,7 +181,7 @@ static void refuse_strays(const Safetensors *s, const Params *params, const char
         // Old files store RoPE's frequencies, which transformers derives from the config too.
         if (used[i] || strstr(t->name, "rotary_emb.inv_freq") || is_tied_copy(s, t)) continue;
         const char *why = "has no place in the model that config.json describes";
-        if (!strcmp(t->name, "lm_head.weight"))
+        if (!strcmp(t->name, HEAD_TENSOR))
             why = "differs from the embedding; set tie_word_embeddings to false";
         if (safetensors_find(s, t->name) != t) why = "is there twice";
         refuse("--init %s: the tensor %s %s", folder, t->name, why);
@@ -135,11 +191,11 @@ static void refuse_strays(const Safetensors *s, const Params *params, const char
 
 // The tensors that the model's files must hold, before any rows are added.
 static Params stored_shapes(const Pretrained *source) {
-    return params_describe(&source->config, (Group){.size = 1});
+    return params_describe(&source->stored, (Group){.size = 1});
 }
 
-Safetensors pretrained_weights(const Pretrained *source) {
-    const char *folder = source->folder;
+static Safetensors open_stored(const Pretrained *source) {
+    const char *folder = source->weights;
     Safetensors s = {0};
     if (holds(folder, WEIGHTS))
         check(safetensors_open(&s, path_in(folder, WEIGHTS).text), folder, WEIGHTS);
@@ -149,34 +205,51 @@ Safetensors pretrained_weights(const Pretrained *source) {
         refuse("--init %s has neither %s nor %s; save_pretrained of transformers writes them, "
                "also from a pytorch_model.bin",
                folder, WEIGHTS, INDEX);
-    StoredTensor *head = safetensors_find(&s, "lm_head.weight");
-    const char *embedding = "model.embed_tokens.weight";
-    if (source->config.tied && head && !safetensors_find(&s, embedding)) // some give it only so
-        snprintf(head->name, sizeof head->name, "%s", embedding);
+    StoredTensor *head = safetensors_find(&s, HEAD_TENSOR);
+    if (source->stored.tied && head &&
+        !safetensors_find(&s, EMBEDDING_TENSOR)) // some give it only so
+        snprintf(head->name, sizeof head->name, EMBEDDING_TENSOR);
     Params shapes = stored_shapes(source);
     refuse_strays(&s, &shapes, folder);
     params_free(&shapes);
     return s;
 }
 
-void pretrained_load_weights(Params *params, const Pretrained *source) {
+Safetensors pretrained_weights(const Pretrained *source) {
+    Safetensors s = open_stored(source);
+    if (!source->config.lora.rank) return s;
+    adapter_overlay(&s, &source->config, source->folder);
+    if (source->config.tied && source->config.lora.embeddings) {
+        const StoredTensor *head = safetensors_find(&s, HEAD_TENSOR);
+        if (head && !is_tied_copy(&s, head))
+            refuse("the adapter in %s ties its head to its embedding, but the two differ",
+                   source->folder);
+    }
+    return s;
+}
+
+void pretrained_load_weights(Params *params, const Pretrained *source, uint64_t seed) {
     const json_t *pad = json_object_get(source->json, "pad_token_id");
-    if (json_is_integer(pad))
+    if (json_is_integer(pad) && (!params->lora.rank || params->lora.embeddings))
         say("notice: token %s is pad_token_id, whose input embedding transformers would freeze; "
             "here nothing is padded, so it trains like any other",
             show(pad).text);
     Safetensors s = world.rank == 0 ? pretrained_weights(source) : (Safetensors){0};
-    // New rows lie at the end of their unit, so the stored tensors start where the grown ones do.
-    Params shapes = stored_shapes(source), stored_part = *params;
-    stored_part.tensors = shapes.tensors;
-    safetensors_load(&stored_part, MASTER, &s, source->folder, true);
+    for (const Tensor *t = params->tensors; t < params->tensors + params->tensor_count; t++) {
+        Tensor stored = *t;
+        if (t->unit == EMBEDDING || t->unit == params->head) stored.rows = source->config.vocab;
+        if (t->unit == ADAPTERS && !source->config.lora.rank)
+            params_randomize(params, t, seed);
+        else
+            safetensors_load(params, MASTER, &stored, &s, source->folder, true);
+    }
     safetensors_close(&s);
-    params_free(&shapes);
 }
 
 // The hash is of the first values of each tensor, whatever its dtype and its file.
+// scripts/context_tools/weights.py computes the same.
 uint64_t pretrained_hash(const Pretrained *source) {
-    Safetensors s = pretrained_weights(source);
+    Safetensors s = open_stored(source);
     Params shapes = stored_shapes(source);
     uint64_t hash = 0;
     for (int i = 0; i < shapes.tensor_count; i++) {
@@ -202,7 +275,15 @@ const char *model_export(const char *folder, const Snapshot *s) {
     raise_limits(json, s->seq_len);
     for (const char **key = (const char *[]){"bos_token_id", "eos_token_id", NULL}; *key; key++)
         json_object_set(json, *key, json_object_get(source->generation, *key)); // unless it is NULL
-    const char *error = object_write(path_in(folder, "config.json").text, json);
+    const char *error = NULL;
+    if (s->config->lora.rank) { // a config.json would make transformers look for weights beside it
+        json = json_pack("{so sb so}", "base_hash", hash_json(source->hash), "changes_base",
+                         pretrained_is_changed(source, s->config), "config", json);
+        error = adapter_write_config(folder, s->params, source->base);
+    }
+    error = error
+                ?: object_write(
+                       path_in(folder, s->config->lora.rank ? TRAINED : "config.json").text, json);
     json_decref(json);
     return error ?: tokenizer_files_write(source->tokenizer_files, folder);
 }

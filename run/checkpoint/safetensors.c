@@ -145,44 +145,42 @@ static json_t *shape_json(bool is_vector, json_int_t rows, json_int_t cols) {
 const StoredTensor *safetensors_require(const Safetensors *s, const Tensor *wanted,
                                         const char *source) {
     const StoredTensor *t = safetensors_find(s, wanted->name);
-    if (!t) refuse("%s lacks the tensor %s, which its config.json calls for", source, wanted->name);
-    if (t->is_vector == (wanted->kind == MATRIX) || t->rows != wanted->rows ||
+    if (!t) refuse("%s lacks the tensor %s, which its config calls for", source, wanted->name);
+    if (t->is_vector == is_matrix(wanted->kind) || t->rows != wanted->rows ||
         t->cols != wanted->cols)
-        refuse("%s has the tensor %s in shape %s, but its config.json calls for %s", source,
-               t->name, show(shape_json(t->is_vector, t->rows, t->cols)).text,
-               show(shape_json(wanted->kind != MATRIX, wanted->rows, wanted->cols)).text);
+        refuse("%s has the tensor %s in shape %s, but its config calls for %s", source, t->name,
+               show(shape_json(t->is_vector, t->rows, t->cols)).text,
+               show(shape_json(!is_matrix(wanted->kind), wanted->rows, wanted->cols)).text);
     return t;
 }
 
-void safetensors_load(Params *params, State state, const Safetensors *s, const char *source,
-                      bool only_finite) {
+void safetensors_load(Params *params, State state, const Tensor *t, const Safetensors *s,
+                      const char *source, bool only_finite) {
     static float piece[PIECE];
-    for (const Tensor *t = params->tensors; t < params->tensors + params->tensor_count; t++) {
-        const StoredTensor *stored = world.rank == 0 ? safetensors_require(s, t, source) : NULL;
-        for (size_t at = 0, size = (size_t)t->rows * t->cols; at < size; at += PIECE) {
-            size_t count = MIN(size - at, PIECE);
-            if (stored) safetensors_read(piece, stored, at, count);
-            safetensors_forget(s);
-            for (size_t i = 0; stored && only_finite && i < count; i++)
-                if (!isfinite(piece[i]))
-                    refuse("%s has %g at element %zu of the tensor %s; use an intact copy", source,
-                           piece[i], at + i, t->name);
-            ranks_broadcast(piece, count * sizeof(float));
-            params_write(params, piece, state, t, at, count);
-        }
+    const StoredTensor *stored = world.rank == 0 ? safetensors_require(s, t, source) : NULL;
+    for (size_t at = 0, size = (size_t)t->rows * t->cols; at < size; at += PIECE) {
+        size_t count = MIN(size - at, PIECE);
+        if (stored) safetensors_read(piece, stored, at, count);
+        safetensors_forget(s);
+        for (size_t i = 0; stored && only_finite && i < count; i++)
+            if (!isfinite(piece[i]))
+                refuse("%s has %g at element %zu of the tensor %s; use an intact copy", source,
+                       piece[i], at + i, t->name);
+        ranks_broadcast(piece, count * sizeof(float));
+        params_write(params, piece, state, t, at, count);
     }
 }
 
 // ---- Saving ----
 
-static bool write_header(FILE *file, const Params *params) {
+static bool write_header(FILE *file, const Tensor *tensors, int count) {
     json_t *header = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
     json_int_t begin = 0;
-    for (const Tensor *t = params->tensors; t < params->tensors + params->tensor_count; t++) {
+    for (const Tensor *t = tensors; t < tensors + count; t++) {
         json_int_t end = begin + (json_int_t)t->rows * t->cols * 4;
-        json_t *entry =
-            json_pack("{s:s, s:o, s:[II]}", "dtype", "F32", "shape",
-                      shape_json(t->kind != MATRIX, t->rows, t->cols), "data_offsets", begin, end);
+        json_t *entry = json_pack("{s:s, s:o, s:[II]}", "dtype", "F32", "shape",
+                                  shape_json(!is_matrix(t->kind), t->rows, t->cols), "data_offsets",
+                                  begin, end);
         if (json_object_set_new(header, t->name, entry)) crash("out of host memory in a save");
         begin = end;
     }
@@ -196,15 +194,15 @@ static bool write_header(FILE *file, const Params *params) {
 }
 
 const char *safetensors_save(const char *path, const Params *params, State state,
-                             const char *error) {
+                             const Tensor *tensors, int count, const char *error) {
     FILE *file = error ? NULL : fopen(path, "wb");
-    error = error ?: os_problem(!file || !write_header(file, params));
+    error = error ?: os_problem(!file || !write_header(file, tensors, count));
     static float piece[PIECE];
-    for (const Tensor *t = params->tensors; t < params->tensors + params->tensor_count; t++)
+    for (const Tensor *t = tensors; t < tensors + count; t++)
         for (size_t at = 0, size = (size_t)t->rows * t->cols; at < size; at += PIECE) {
-            size_t count = MIN(size - at, PIECE);
-            params_read(params, piece, state, t, at, count);
-            error = error ?: os_problem(fwrite(piece, sizeof(float), count, file) != count);
+            size_t n = MIN(size - at, PIECE);
+            params_read(params, piece, state, t, at, n);
+            error = error ?: os_problem(fwrite(piece, sizeof(float), n, file) != n);
         }
     const char *at_end = file_finish(file, true);
     return error ?: at_end;

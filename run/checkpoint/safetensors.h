@@ -33,10 +33,10 @@ void safetensors_read(float *out, const StoredTensor *tensor, size_t first, size
 
 // Loading is collective, from the `s` of rank 0, and refuses missing or misshapen tensors.
 // Saving is collective too, as in checkpoint_save.
-void safetensors_load(Params *params, State state, const Safetensors *s, const char *source,
-                      bool only_finite);
+void safetensors_load(Params *params, State state, const Tensor *t, const Safetensors *s,
+                      const char *source, bool only_finite);
 const char *safetensors_save(const char *path, const Params *params, State state,
-                             const char *error);
+                             const Tensor *tensors, int count, const char *error);
 
 // The stored form of `wanted`. Refuses one that `source` lacks, or has in another shape.
 const StoredTensor *safetensors_require(const Safetensors *s, const Tensor *wanted,

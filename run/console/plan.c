@@ -72,15 +72,13 @@ static Plan make_plan(Workload work, Room room, const Card *card, const int *sta
     return p;
 }
 
-// The FLOP of a step, or with --steps 0 of one forward pass. A step takes the weights' products 3
-// times, and attention's 3.5 times, or 4.5 times if its forward pass is repeated.
-static double plan_flops(const Plan *p, bool repeated) {
+// The FLOP of a step, or with --steps 0 of one forward pass.
+static double plan_flops(const Plan *p, bool with_repeated) {
     Model m = model_describe(&p->work.config, p->split, p->fit.way);
-    double linear = model_flops(&m, 0), attention = model_flops(&m, p->all_pairs) - linear;
+    Flops f = model_flops(&m, p->all_pairs);
     params_free(&m.params);
-    if (repeated) attention *= 4.5 / 3.5;
-    if (!p->work.schedule.steps) return linear / 3 + attention / 3.5;
-    return p->work.batch * (linear + attention);
+    if (!p->work.schedule.steps) return f.forward;
+    return p->work.batch * (f.forward + f.backward + (with_repeated ? f.repeated : 0));
 }
 
 static double share_of_peak(const Plan *p) {
@@ -92,7 +90,7 @@ static double plan_seconds(const Plan *p) {
     const Workload *w = &p->work;
     int sequences = w->schedule.steps ? w->batch : 1;
     double busy_ranks = (double)w->ranks / w->split.dp * MIN(w->split.dp, sequences);
-    return plan_flops(p, p->fit.way.repeats_attention) * p->imbalance /
+    return plan_flops(p, true) * p->imbalance /
            (share_of_peak(p) * p->card->teraflops * 1e12 * busy_ranks);
 }
 

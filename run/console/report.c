@@ -8,6 +8,14 @@ void report_shape(const Workload *work, const Split *s) {
         "vocabulary %d",
         params.unpadded_count, c->layers, c->dim, c->heads, c->kv_heads, c->head_dim, c->ffn,
         c->vocab);
+    if (c->lora.rank)
+        say("adapters rank %d and alpha %g%s, with %zu parameters to train; the embedding, head "
+            "and norms are %s, since %s",
+            c->lora.rank, c->lora.alpha,
+            text_if(c->lora.targets[0], " on%.*s", (int)strlen(c->lora.targets) - 1,
+                    c->lora.targets),
+            params.trained_count, c->lora.embeddings ? "among them" : "frozen",
+            work->why_embeddings);
     params_free(&params);
     if (c->family != LLAMA || c->rope.scaling)
         say("family   %s, with RoPE's theta at %g%s%s", FAMILIES[c->family].type, c->rope.theta,

@@ -66,7 +66,7 @@ static void add_sources(json_t *sources, const Flag *f, const json_t *list, cons
 
 // A recorded value, as flags_parse would give it.
 static json_t *as_typed(const Flag *f, const json_t *value, const json_t *saved) {
-    if (!strcmp(f->name, "init")) return path_of(f, value, saved);
+    if (!strcmp(f->name, "init") || !strcmp(f->name, "base")) return path_of(f, value, saved);
     if (f->kind != F_PATHS) return json_string(json_string_value(value) ?: show(value).text);
     json_t *sources = json_array();
     add_sources(sources, f, value, saved);
@@ -130,10 +130,20 @@ static json_t *merge_flags(const json_t *saved, json_t *typed, int ranks) {
 static const char *model_folder(const Resumed *r, const json_t *typed) {
     const char *init = json_string_value(json_object_get(r->flags, "init"));
     if (!init || !r->checkpoint) return init;
+    if (number(r->settings, "lora")) return r->checkpoint; // which names its base
     const char *before = json_string_value(json_object_get(r->settings, "init")) ?: "";
     bool in_a_run = !strcmp(before, init) && path_exists(path_in(init, "state.json").text);
     bool taken_over = !json_object_get(typed, "init");
     return taken_over || in_a_run || !holds_model(init) ? r->checkpoint : init;
+}
+
+// The checkpoint knows where its base is, even if the run's --base was a link that has moved on.
+static void drop_stale_base(const Resumed *r, const json_t *typed) {
+    const json_t *given = json_object_get(typed, "base");
+    bool is_old = !given || json_equal(given, json_object_get(r->settings, "base"));
+    bool is_known = r->checkpoint && holds_adapter(r->checkpoint) &&
+                    holds_model(adapter_base_name(r->checkpoint));
+    if (ranks_any(is_known) && is_old) json_object_del(r->flags, "base");
 }
 
 static bool has_logged(const char *out) {
@@ -159,6 +169,7 @@ Resumed resume_merge(json_t *typed) {
     r.model_folder = model_folder(&r, typed);
     // Its config and tokenizer are about to be read, and damage to them is no fault of --init.
     if (r.checkpoint) folder_require_whole(NULL, out, r.step, false);
+    if (r.settings) drop_stale_base(&r, typed);
     return r;
 }
 

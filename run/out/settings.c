@@ -113,7 +113,7 @@ Settings settings_of(const Options *o, const Sources *sources, const Split *spli
 
 static void refuse_change(const char *checkpoint, const char *change) {
     Text start = text_of("afresh with");
-    if (holds_model(checkpoint))
+    if (holds_model(checkpoint) || holds_adapter(checkpoint))
         start = text_of("from these weights with --init %s and", quoted(checkpoint).text);
     refuse("cannot resume %s: %s, and with it the maths; keep it as it was, or start %s another "
            "--out",

@@ -92,13 +92,11 @@ static void square_at(float *result, int offset) {
 }
 
 // cuBLAS may choose its kernel by a pointer's alignment, and each split puts rows and weights at
-// other addresses. All are multiples of 64 elements, but for the vectors that precede the weights.
-static void check_products(const Config *config, const Split *split) {
-    Params params = params_describe(config, split->fsdp);
+// other addresses. All are multiples of 64 elements.
+static void check_products(void) {
     static float aligned[CELLS], shifted[CELLS];
     square_at(aligned, 0);
-    square_at(shifted, gcd(64, params.units[VECTORS].count % 64));
-    params_free(&params);
+    square_at(shifted, 64);
     for (int i = 0; i < CELLS; i++)
         if (aligned[i] != shifted[i])
             fail("this cuBLAS gives other bits when a matrix lies at another address, so --bitwise "
@@ -116,6 +114,6 @@ Placement devices_open(const Options *o, const Split *split) {
                fit_advice(*work, room).text);
     if (!backend.is_gpu) return (Placement){device, fit.way, KERNELS_PORTABLE};
     Kernels kernels = kernels_choose(work->kernels, &device, work->config.head_dim);
-    if (split->fixed_slices) check_products(&work->config, split);
+    if (split->fixed_slices) check_products();
     return (Placement){device, fit.way, kernels};
 }

@@ -43,7 +43,7 @@ const Flag FLAGS[] = {
     {"json", "", F_SWITCH, AT(plan.json), 0, 0, UNRECORDED, "(off)", "print the plan as JSON"},
     {"timeout", "SECONDS", F_INT, AT(timeout), 0, 1 << 30, FREE, "1800", "the longest wait for ranks or a GPU that do not advance; 0 for none"},
     {.help = "Model"},
-    {"init", "DIR", F_TEXT, AT(init), 0, 0, FREE, "(random weights)", "start from a Hugging Face folder; needs --lr"},
+    {"init", "DIR", F_TEXT, AT(init), 0, 0, FREE, "(random weights)", "start from a Hugging Face model or a PEFT adapter; needs --lr"},
     {"model", PRESET_NAMES, F_CHOICE, AT(preset), 0, 0, FIXED, "tiny", "a size preset"},
     {"layers", "N", F_INT, AT(work.config.layers), 1, MAX_LAYERS, FIXED, "(the preset's)", "decoder layers"},
     {"dim", "N", F_INT, AT(work.config.dim), 1, MAX_WIDTH, FIXED, "(the preset's)", "width of the residual stream"},
@@ -54,6 +54,11 @@ const Flag FLAGS[] = {
     {"vocab", "N", F_TOKENS, AT(work.config.vocab), 1, MAX_VOCAB, FIXED, "(the preset's; tiny follows the data)", "vocabulary size"},
     {"rope-theta", "X", F_NUMBER, AT(work.config.rope.theta), 1, 1e30, FIXED, "(the model's)", "RoPE's base; raise it to extend a context"},
     {"rope-scaling", "KIND:FACTOR", F_TEXT, AT(rope_scaling), 0, 0, UNRECORDED, "(the model's)", "linear, yarn or llama3, as in yarn:4; or none"},
+    {.help = "Adapters"},
+    {"lora", "RANK", F_INT, AT(work.config.lora.rank), 1, MAX_LORA, FIXED, "(off, or the adapter's)", "freeze the model of --init, and train adapters on its layers' matrices"},
+    {"lora-alpha", "X", F_NUMBER, AT(work.config.lora.alpha), 1e-9, 1e9, FIXED, "(32, or the adapter's)", "an adapter's output is scaled by X / RANK"},
+    {"lora-embeddings", "yes|no", F_CHOICE, AT(lora_embeddings), 0, 0, FIXED, "(yes where adapters alone would fail)", "also train the embedding, the head and the norms"},
+    {"base", "DIR", F_TEXT, AT(base), 0, 0, FREE, "(the one that the adapter names)", "the model that an adapter is for"},
     {.help = "Training"},
     {"steps", "N", F_INT, AT(work.schedule.steps), 0, MAX_STEPS, NOTED, "200", "optimizer steps; 0 to evaluate or sample only"},
     {"epochs", "X", F_NUMBER, AT(epochs), 1e-9, 1e9, NOTED, "(--steps decides)", "instead of --steps: passes over all windows of --data"},
@@ -176,6 +181,7 @@ Options flags_read(json_t *given) {
     Options o = {.data.token_type = TYPE_UNSTATED,
                  .work = {.split.doc_token = NO_DOCUMENTS, .schedule.decay_steps = COSINE},
                  .memory = {INFINITY, INFINITY},
+                 .lora_embeddings = UNSTATED,
                  .given = given};
     for (const Flag *f = FLAGS; f->help; f++) {
         if (!f->name || f->kind == F_EXIT) continue;

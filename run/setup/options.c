@@ -42,7 +42,10 @@ static void check_partners(const Options *o) {
     need(o, "ulysses-degree", split->method == ATTENTION_HYBRID, "--attention hybrid");
     need(o, "chunk", split->layout == LAYOUT_ZIGZAG, "--layout zigzag");
     need(o, "init", flag_given(o, "lr") || plans || !trains,
-         "--lr: no default suits every trained model, and 1e-5 to 1e-4 is usual");
+         "--lr: no default suits every trained model, and 1e-5 to 1e-4 is usual, or ten times that "
+         "for adapters");
+    need(o, "lora", o->init || plans, "--init DIR, the model to freeze");
+    need(o, "base", o->init, "--init DIR of an adapter");
     need(o, "gpu", plans, "--plan N");
     need(o, "prompt", o->sample.length, "--sample N");
     if (!plans && !trains && !has_val && !o->sample.length)
@@ -227,15 +230,16 @@ static void take_sizes(Options *o, const Pretrained *model) {
     }
 }
 
-// `model` is that of --init, or NULL. Without it, a size comes from its flag, or else the preset.
-static void settle_model(Options *o, const Pretrained *model, int data_vocab) {
+// Without --init, a size comes from its flag, or else the preset.
+static void settle_model(Options *o, const Sources *sources) {
+    const Pretrained *model = o->init ? &sources->pretrained : NULL;
     const Config *base = model ? &model->config : &PRESETS[o->preset].config;
     Config *c = &o->work.config;
     if (model) take_sizes(o, model);
     if (!c->kv_heads && c->heads) c->kv_heads = gcd(base->kv_heads, c->heads);
     for (int i = 0; i < SIZE_COUNT; i++)
         if (!c->sizes[i]) c->sizes[i] = base->sizes[i];
-    if (!c->vocab) c->vocab = MAX(data_vocab, o->work.split.doc_token + 1);
+    if (!c->vocab) c->vocab = MAX(sources->vocab, o->work.split.doc_token + 1);
     if (!c->head_dim && c->dim % c->heads)
         refuse("--heads %d does not divide --dim %d; change one, or give --head-dim", c->heads,
                c->dim);
@@ -246,6 +250,7 @@ static void settle_model(Options *o, const Pretrained *model, int data_vocab) {
     c->tied = base->tied;
     c->norm_eps = base->norm_eps;
     config_check(c);
+    lora_settle(o, base, sources);
 }
 
 static void settle_split(Options *o) {
@@ -298,7 +303,7 @@ const Options *options_settle(const Options *asked, const Sources *sources) {
     *o = *asked;
     if (!flag_given(o, "seq-len")) o->work.split.seq_len = default_seq_len(sources);
     settle_doc_token(o, sources->lead);
-    settle_model(o, o->init ? &sources->pretrained : NULL, sources->vocab);
+    settle_model(o, sources);
     // A second stage takes its windows in another order than the first did.
     if (!flag_given(o, "seed")) o->data.seed = sources->pretrained.next_seed;
     settle_split(o);

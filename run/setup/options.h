@@ -25,8 +25,9 @@ typedef struct {
     SplitRequest split;
     Schedule schedule; // with no steps, there is only a forward pass
     int ranks, batch;
-    int kernels;             // the Kernels that are asked for
-    bool recompute, offload; // the least that the run gives up to save memory
+    int kernels;                // the Kernels that are asked for
+    bool recompute, offload;    // the least that the run gives up to save memory
+    const char *why_embeddings; // the reason for config.lora.embeddings, be it yes or no
 } Workload;
 
 typedef struct {
@@ -60,13 +61,14 @@ typedef struct {
     OutFlags out;
     SampleFlags sample;
 
-    const char *init, *trace;              // or NULL
+    const char *init, *base, *trace;       // or NULL
     int val_every, save_every, stop_after; // 0 where not given
     int in_bf16, threads, timeout;
 
     // These only decide the fields above, and are recorded.
     int preset;    // -1 with --init alone
     double epochs; // or 0
+    enum { UNSTATED = -1, YES, NO } lora_embeddings;
     const char *betas, *rope_scaling;
     json_t *given;    // the flags on the command line, and those that --resume took over
     json_t *resumed;  // the settings of the run that --resume found, or NULL

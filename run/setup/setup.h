@@ -24,14 +24,15 @@ typedef struct {
     int vocab;                // that a new model needs for them
     int64_t tokens;           // of all --data
     uint64_t hash;            // likewise
+    enum { KNOWN_TOKENS, NEW_TOKENS, RESET_ROWS, NEW_END } to_learn; // what frozen rows could not
 } Sources;
 
-Sources sources_open(const DataFlags *flags, const Resumed *resumed, bool trains);
+Sources sources_open(const Options *asked, const Resumed *resumed);
 
 // These are for rank 0 alone. The first refuses data of another tokenizer than the model's.
 void tokenizer_check(const Sources *s);
 // Also refuses added tokens and templates that disagree. For training, it finds the new tokens.
-void tokenizer_compare_added(Sources *s, bool trains);
+void tokenizer_compare_added(Sources *s, const Options *asked);
 // Reads the files that checkpoints will carry. `checkpoint` is the one that is resumed, or NULL.
 void tokenizer_keep(Sources *s, const char *checkpoint, int seq_len);
 
@@ -44,6 +45,11 @@ const Options *options_settle(const Options *asked, const Sources *sources);
 Method options_method(const Options *o); // given or by default
 double default_min_lr(int steps, double lr);
 int default_warmup(int steps);
+
+// ---- lora.c ----
+
+// Part of options_settle. `source` is the config of --init, or a preset's.
+void lora_settle(Options *o, const Config *source, const Sources *sources);
 
 // ---- inputs.c: the windows that a run reads ----
 

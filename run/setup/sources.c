@@ -48,10 +48,11 @@ static void take_validation_sets(Sources *s, const json_t *saved) {
     }
 }
 
-Sources sources_open(const DataFlags *flags, const Resumed *resumed, bool trains) {
+Sources sources_open(const Options *asked, const Resumed *resumed) {
+    const DataFlags *flags = &asked->data;
     Sources s = {.train_count = flags->train.count, .val_count = flags->val.count};
     if (resumed->model_folder)
-        s.pretrained = pretrained_open(resumed->model_folder, resumed->step > 0);
+        s.pretrained = pretrained_open(resumed->model_folder, asked->base, resumed->step > 0);
     s.streams = host_alloc(s.train_count + s.val_count, sizeof *s.streams);
     for (int i = 0; i < s.train_count + s.val_count; i++) {
         Tokens *t = &s.streams[i];
@@ -70,8 +71,8 @@ Sources sources_open(const DataFlags *flags, const Resumed *resumed, bool trains
         s.carried = s.lead->chat_file ?: s.lead->files;
     // A run of before version 0.3.0, which records no val_sets, added no tokens when it began.
     bool began_without = resumed->settings && !json_object_get(resumed->settings, "val_sets");
-    if (world.rank == 0 && resumed->step == 0 && !began_without)
-        tokenizer_compare_added(&s, trains);
+    if (world.rank == 0 && resumed->step == 0 && !began_without) tokenizer_compare_added(&s, asked);
+    ranks_broadcast(&s.to_learn, sizeof s.to_learn);
     ranks_broadcast(&s.pretrained.rows, sizeof s.pretrained.rows);
     take_validation_sets(&s, resumed->settings);
     if (!s.vocab) s.vocab = 256;

@@ -2,11 +2,13 @@
 // tokenizer without complaint, and learn nonsense.
 #include "run/setup/setup.h"
 
+#define GENERATION "generation_config.json"
+
 // ---- The ordinary tokens ----
 
 static void refuse_shards(const Pretrained *model, const Tokens *data, const char *why) {
     refuse("%s %s %s; run `%s TEXT --tokenizer %s --out DIR` and use the shards in DIR", data->flag,
-           data->files->path, why, prepare_command(), quoted(model->folder).text);
+           data->files->path, why, prepare_command(), quoted(model->tokenizer).text);
 }
 
 static void check_stream(const Pretrained *model, Vocabulary own, const Tokens *data) {
@@ -32,7 +34,7 @@ static void check_stream(const Pretrained *model, Vocabulary own, const Tokens *
 
 static Vocabulary vocabulary_of(const Pretrained *model) {
     Vocabulary v = {0};
-    if (model->has_tokenizer) vocabulary_read(&v, model->folder);
+    if (model->has_tokenizer) vocabulary_read(&v, model->tokenizer);
     return v;
 }
 
@@ -146,8 +148,8 @@ static void compare_shard(Sources *s, Seen *seen, const Tokens *data, const Toke
 }
 
 // Makes room for the new tokens, all of which the carried tokenizer must have.
-static void add_tokens(Pretrained *model, json_t *lists, Vocabulary carried,
-                       const TokenFile *shard) {
+static void add_tokens(Pretrained *model, json_t *lists, Vocabulary carried, const TokenFile *shard,
+                       bool frozen) {
     size_t i;
     const char *name;
     json_t *tokens, *id;
@@ -161,6 +163,9 @@ static void add_tokens(Pretrained *model, json_t *lists, Vocabulary carried,
             model->rows = MAX(model->rows, row + 1);
         }
     }
+    if (frozen && model->rows > model->config.vocab)
+        refuse("--data adds %s, for which the embedding must grow; give --lora-embeddings yes",
+               some_tokens(json_array_get(lists, 0)).text);
     say("notice: checkpoints get the tokenizer of --data, which adds %s%s",
         some_tokens(json_array_get(lists, 0)).text,
         text_if(model->rows > model->config.vocab,
@@ -178,26 +183,53 @@ static void note_lost_tokens(Vocabulary own, Vocabulary carried) {
     json_decref(lost);
 }
 
-static void prepare_rows(Sources *s, const Seen *seen) {
+// With `frozen`, no row can change.
+static void prepare_rows(Sources *s, const Seen *seen, bool frozen) {
     Pretrained *model = &s->pretrained;
     Vocabulary carried = vocabulary_like(s->lead->origin, copy_beside(s->carried).text);
     if (json_array_size(seen->new_tokens)) {
-        add_tokens(model, seen->new_tokens, carried, s->carried);
+        add_tokens(model, seen->new_tokens, carried, s->carried, frozen);
         note_lost_tokens(seen->own, carried);
+        s->to_learn = NEW_TOKENS;
     }
     json_t *added = carried.added ?: seen->own.added, *suspects = s->lead->chat_file ? added : NULL;
-    if ((suspects || model->rows > model->config.vocab) && holds_model(model->folder)) {
+    if ((suspects || model->rows > model->config.vocab) && !frozen && holds_model(model->weights)) {
         json_t *untrained = fresh_rows_find(model, suspects);
-        if (json_object_size(untrained))
+        if (json_object_size(untrained)) {
             say("notice: the embedding's rows for %s are almost zero, as untrained ones are, so "
                 "they start at the mean row",
                 some_tokens(untrained).text);
+            s->to_learn = RESET_ROWS;
+        }
         json_decref(untrained);
     }
     vocabulary_free(carried);
 }
 
-void tokenizer_compare_added(Sources *s, bool trains) {
+// `ends` is a config's eos_token_id: one id, or a list of them.
+static bool is_among(const json_t *id, const json_t *ends) {
+    for (size_t i = 0; i < json_array_size(ends); i++)
+        if (json_equal(json_array_get(ends, i), id)) return true;
+    return json_equal(ends, id);
+}
+
+// The shards' list of EOS tokens starts with one that ends their answers.
+static bool has_new_end(const Pretrained *model, const TokenFile *chats) {
+    json_t *theirs, *own;
+    object_read(&theirs, path_in(copy_beside(chats).text, GENERATION).text);
+    if (object_read(&own, path_in(model->tokenizer, GENERATION).text))
+        object_read(&own, path_in(model->weights, GENERATION).text);
+    const json_t *ends = json_object_get(theirs, "eos_token_id"),
+                 *end = json_array_get(ends, 0) ?: ends;
+    bool is_new = end && !is_among(end, json_object_get(own, "eos_token_id")) &&
+                  !is_among(end, json_object_get(model->json, "eos_token_id"));
+    json_decref(theirs);
+    json_decref(own);
+    return is_new;
+}
+
+void tokenizer_compare_added(Sources *s, const Options *asked) {
+    bool tunes = asked->work.schedule.steps && s->pretrained.folder && s->carried;
     Seen seen = {vocabulary_of(&s->pretrained), .new_tokens = json_array(), .added = json_object()};
     for (const Tokens *t = s->streams; t < s->streams + s->train_count + s->val_count; t++)
         for (const TokenFile *shard = t->files; shard < t->files + t->file_count; shard++) {
@@ -205,7 +237,9 @@ void tokenizer_compare_added(Sources *s, bool trains) {
                 shard > t->files && !strcmp(copy_beside(shard).text, copy_beside(shard - 1).text);
             if (!same_folder) compare_shard(s, &seen, t, shard);
         }
-    if (trains && seen.own.all && s->carried) prepare_rows(s, &seen);
+    if (tunes && s->lead->chat_file && has_new_end(&s->pretrained, s->carried))
+        s->to_learn = NEW_END;
+    if (tunes && seen.own.all) prepare_rows(s, &seen, asked->lora_embeddings == NO);
     vocabulary_free(seen.own);
     json_decref(seen.new_tokens);
     json_decref(seen.added);
@@ -232,17 +266,20 @@ static const char *find_carried(const Sources *s, const char *copy, const char *
 void tokenizer_keep(Sources *s, const char *checkpoint, int seq_len) {
     Pretrained *model = &s->pretrained;
     Text copy = s->carried ? copy_beside(s->carried) : (Text){""};
-    const char *own = model->folder && checkpoint ? checkpoint : model->folder;
+    const char *own = model->folder && checkpoint ? checkpoint : model->tokenizer;
+    // PEFT saves no generation_config.json.
+    bool has_generation = !own || checkpoint || path_exists(path_in(own, GENERATION).text);
+    const char *generation = has_generation ? own : model->weights;
     const char *theirs = find_carried(s, copy.text, checkpoint);
     if (theirs && (!own || s->lead->chat_file)) {
         // A new model, or one that learns conversations, also stops where the shards' texts do.
         model->tokenizer_files = tokenizer_files_read(theirs, theirs, theirs, seq_len);
-        object_read(&model->generation, path_in(theirs, "generation_config.json").text);
+        object_read(&model->generation, path_in(theirs, GENERATION).text);
     } else if (theirs) {
         // Texts bring new tokens, but leave a chat model its template.
         const char *rest = chat_template_hash(own) ? own : theirs;
-        model->tokenizer_files = tokenizer_files_read(rest, theirs, own, seq_len);
+        model->tokenizer_files = tokenizer_files_read(rest, theirs, generation, seq_len);
     } else if (own) {
-        model->tokenizer_files = tokenizer_files_read(own, own, own, seq_len);
+        model->tokenizer_files = tokenizer_files_read(own, own, generation, seq_len);
     }
 }

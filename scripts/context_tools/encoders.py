@@ -131,7 +131,9 @@ class HuggingFace(Encoder):
         generation: dict[str, Any] = {"bos_token_id": self.doc_token}
         stops = [*self.eos, learned]
         if answer_ends is not None:
-            generation, stops = files.settings("generation_config.json"), answer_ends + files.stops
+            # train reads the first, to see whether the model must learn a new end.
+            new_first = sorted(answer_ends, key=files.stops.__contains__)
+            generation, stops = files.settings("generation_config.json"), new_first + files.stops
         stops = [*dict.fromkeys(stops + self.eos)] or [learned]
         generation["eos_token_id"] = stops if len(stops) > 1 else stops[0]
         files.replace("generation_config.json", generation)

@@ -1,8 +1,13 @@
-"""What is wrong with the input of prepare, and what is worth a note."""
+"""What is wrong with the input of prepare or export, and how they end without a loss."""
 
+import os
+import signal
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+from .console import stop
 
 
 class InputError(Exception):
@@ -34,3 +39,23 @@ class Faults:
             self.counts[kind] += 1
             if self.counts[kind] <= 5:
                 self.examples.append(f"{where}: {error}")
+
+
+@contextmanager
+def reported(out: Path, outcome: str) -> Iterator[None]:
+    """Ends a tool that writes to `out` with one line for any error. SIGTERM lets it clean up."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except InputError as error:
+        stop(2, error)
+    except OSError as error:
+        stop(1, f"{error.filename or out}: {error.strerror}; {outcome}")
+    except KeyboardInterrupt:
+        stop(1, f"interrupted; {outcome}")
+
+
+def sync_files(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())

@@ -33,7 +33,7 @@ class Run(NamedTuple):
 
     def weights(self) -> dict[int, Path]:
         """The file of each checkpoint, by its step."""
-        found = {p.parent.name[5:]: p for p in self.folder.glob("step-*/model.safetensors")}
+        found = {p.parent.name[5:]: p for p in self.folder.glob("step-*/*model.safetensors")}
         return {int(step): path for step, path in found.items() if step.isdecimal()}
 
     def last_validation(self) -> Step | None:

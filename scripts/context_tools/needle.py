@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from . import adapters
 from .console import Parser, printable, refuse
 from .corpus import rows_or_text, text_chunks
 from .encoders import Encoder, HuggingFace
@@ -20,8 +21,10 @@ from .prepare import length as token_count
 LEAD, QUESTION = "\nThe pass key is ", "\nWhat is the pass key?"
 
 
-def encoder_of(model: Path) -> Encoder:
-    if not (model / "config.json").exists():
+def encoder_of(model: Path, base: Path | None) -> Encoder:
+    if (model / adapters.CONFIG).exists() and not (model / "tokenizer.json").exists():
+        model = adapters.find_base(model, base)
+    if not any((model / name).exists() for name in ("config.json", adapters.CONFIG)):
         refuse(f"{model} has no config.json; give RUN/latest, or a folder that hf download made")
     if (model / "tokenizer.json").exists():
         return HuggingFace(str(model), None, True, set())
@@ -58,6 +61,7 @@ def measure(args: Any, length: int, sets: dict[float | None, Any], scratch: Path
     """Each depth is a validation set, with a window for each key."""
     flags: list[Any] = ["--init", args.model, "--steps", 0, "--seq-len", length]
     flags += ["--doc-token", "none", "--val-windows", args.keys, "--out", scratch]
+    flags += ["--base", args.base] if args.base else []
     for depth, windows in sets.items():  # a window ends with the first token of the next
         flags += ["--val-data", scratch / ("control.npy" if depth is None else f"{depth:g}.npy")]
         np.save(flags[-1], np.concatenate([*windows, windows[0][:1]]))
@@ -68,7 +72,7 @@ def measure(args: Any, length: int, sets: dict[float | None, Any], scratch: Path
 
 
 def run(args: Any) -> None:
-    encoder, cells = encoder_of(args.model), []
+    encoder, cells = encoder_of(args.model, args.base), []
     keys = random.Random(0).sample(range(10_000, 100_000), args.keys)
     depths = [*np.linspace(0, 1, args.depths).tolist(), None]
     text = haystack(args.text, encoder, max(args.lengths))
@@ -87,6 +91,7 @@ def main() -> None:
 
     add = (parser := Parser(description=__doc__)).add_argument
     add("model", type=Path, metavar="MODEL", help="a folder for train --init")
+    add("--base", type=Path, metavar="DIR", help="as for train, if MODEL is an adapter")
     add("--text", type=Path, required=True, metavar="FILE", help="to hide the key in")
     add("--lengths", type=lengths, required=True, help="in tokens, as in 4k,16k")
     add("--out", type=Path, required=True, metavar="DIR", help="for needle.json and needle.svg")

@@ -7,7 +7,6 @@ import itertools
 import logging
 import os
 import shutil
-import signal
 import sys
 import tempfile
 from argparse import Namespace
@@ -16,12 +15,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from . import summary
-from .console import Parser, stop
+from .console import Parser
 from .corpus import read_items
 from .documents import Documents
 from .encoders import Encoder, HuggingFace
 from .examples import Examples
-from .faults import Faults, InputError
+from .faults import Faults, InputError, reported, sync_files
 from .pieces import Piece, tokens_of
 from .shards import Header, Shards
 from .sources import find_files
@@ -80,9 +79,7 @@ def staging_folder(out: Path) -> Iterator[Path]:
         raise InputError(f"--out {out} cannot be written: {error.strerror}") from None
     try:
         yield staging
-        for path in filter(Path.is_file, staging.rglob("*")):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+        sync_files(staging)
         shutil.rmtree(out / TOKENIZER, ignore_errors=True)  # that of shards which are gone
         for part in sorted(staging.iterdir(), key=lambda part: part.name == "train"):
             part.rename(out / part.name)  # train goes last, and marks a whole result
@@ -171,15 +168,8 @@ def prepare(flags: Namespace) -> None:
 
 def main() -> None:
     flags = parse_flags()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # as names came in
     logging.disable(logging.WARNING)  # the libraries' remarks, such as that PyTorch is missing
-    try:
+    with reported(flags.out, "no shards were kept"):
         prepare(flags)
-    except InputError as error:
-        stop(2, error)
-    except OSError as error:
-        stop(1, f"{error.filename or flags.out}: {error.strerror}; no shards were kept")
-    except KeyboardInterrupt:
-        stop(1, "interrupted; no shards were kept")

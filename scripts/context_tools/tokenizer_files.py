@@ -16,16 +16,20 @@ MODEL_CONFIGS = ["generation_config.json", "config.json"]
 MASK = (1 << 64) - 1
 
 
+def random_bits(word: Any, index: Any) -> Any:
+    """That of backend/host/common.h, for Python's integers or NumPy's arrays of uint64."""
+    x = (word + (index + 1) * 0x9E3779B97F4A7C15) & MASK
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & MASK
+    return x ^ x >> 31
+
+
 def checksum(data: bytes, first_index: int) -> int:
     """The checksum of backend/host/disk.c, but not yet taken modulo 2^64."""
     total = 0
-    for index, at in enumerate(range(0, len(data), 8), first_index + 1):
+    for index, at in enumerate(range(0, len(data), 8), first_index):
         word = data[at : at + 8]
-        x = (int.from_bytes(word, "little") + (len(word) % 8 << 56)) + index * 0x9E3779B97F4A7C15
-        x &= MASK
-        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & MASK
-        x = (x ^ x >> 27) * 0x94D049BB133111EB & MASK
-        total += x ^ x >> 31
+        total += random_bits(int.from_bytes(word, "little") + (len(word) % 8 << 56), index)
     return total
 
 

@@ -209,7 +209,7 @@ def test_a_value_of_another_form_is_refused(value):
     )
 
 
-@pytest.mark.parametrize("dim, alignment, holds", [(64, 128, 1), (64, 256, 0), (40, 32, 0)])
+@pytest.mark.parametrize("dim, alignment, holds", [(64, 128, 1), (64, 256, 0), (40, 128, 1)])
 def test_a_cublas_whose_bits_depend_on_the_address_is_refused(text, dim, alignment, holds):
     flags = f"{SMALL} --dim {dim} --data {text} --seq-len 16 --steps 1"
     env = {"EMU_ALIGNMENT": str(alignment)}

@@ -26,14 +26,14 @@ typedef struct {
     bool validate;
     int loss_rows;   // and a third of a tile's; or 0 for as usual
     Params params;   // offsets only
-    double *weights; // [params.held]
+    double *weights; // [total(&params)]
     int *windows;    // [batch][seq_len + 1]
 } Step;
 
 typedef struct {
     Totals totals;
     double *losses; // [batch][seq_len]
-    double *grads;  // [params.held]
+    double *grads;  // [total(&params)]
 } Outcome;
 
 static Config small_config(Heads h) {
@@ -51,14 +51,22 @@ static Config small_config(Heads h) {
 }
 
 static Heads usual_heads(void) { return (Heads){4, 2, head_size(6, 32)}; }
+
+// The tests put the units end to end.
+static size_t unit_start(const Params *p, int unit) {
+    size_t start = 0;
+    for (int i = 0; i < unit; i++) start += p->units[i].count;
+    return start;
+}
+static size_t total(const Params *p) { return unit_start(p, p->unit_count); }
 static size_t start_of(const Params *p, const Tensor *t) {
-    return p->units[t->unit].at + t->offset;
+    return unit_start(p, t->unit) + t->offset;
 }
 static size_t size_of(const Tensor *t) { return (size_t)t->rows * t->cols; }
 
 // Unlike a new model's, these weights make attention sharp, so that every position matters.
 static double *random_weights(const Params *params) {
-    double *weights = case_alloc(params->held, sizeof *weights);
+    double *weights = case_alloc(total(params), sizeof *weights);
     for (const Tensor *t = params->tensors; t < params->tensors + params->tensor_count; t++) {
         double deviation = (strstr(t->name, "q_proj") ? 2 : 1) / sqrt(t->cols);
         double *x = random_reals(size_of(t), t->kind == MATRIX ? deviation : 0.2);
@@ -91,7 +99,7 @@ static void step_begin(Step *s, const char *title) {
     s->params = params_describe(c, (Group){.size = 1});
     // The tensors are addressed as if all were in one unit.
     for (Tensor *t = s->params.tensors; t < s->params.tensors + s->params.tensor_count; t++) {
-        t->offset += s->params.units[t->unit].at;
+        t->offset += unit_start(&s->params, t->unit);
         t->unit = VECTORS;
     }
     s->weights = random_weights(&s->params);
@@ -171,7 +179,13 @@ static Outcome run_step(const Step *s, bool alone) {
         model_backward(&m);
     }
     if (!alone) o.totals = gradients_reduce(&m.grads);
-    o.grads = download_floats(m.grads.values, m.params.held);
+    o.grads = case_alloc(total(&m.params), sizeof *o.grads);
+    for (int i = 0; i < m.params.unit_count; i++) {
+        const Unit *u = &m.params.units[i];
+        if (u->own.grad)
+            memcpy(o.grads + unit_start(&m.params, i), download_floats(u->own.grad, u->count),
+                   u->count * sizeof *o.grads);
+    }
     if (s->validate && !alone) check_validation(&m, s, o.losses);
     memory_release(&memory);
     memory_release(&pinned);
@@ -180,9 +194,9 @@ static Outcome run_step(const Step *s, bool alone) {
 }
 
 static double mean_of(const double *x, int count) {
-    double total = 0;
-    for (int i = 0; i < count; i++) total += x[i];
-    return total / count;
+    double sum = 0;
+    for (int i = 0; i < count; i++) sum += x[i];
+    return sum / count;
 }
 
 // |a - b|, where NULL stands for zeros.
@@ -206,30 +220,30 @@ static double *exact_losses(const Step *s, const double *weights) {
 // A tensor whose gradient all but cancels still has the errors of its terms, hence the floor.
 static double gradient_error(const Step *s, const double *grads, const Tensor *t) {
     return GRADIENT_ERROR * (distance(grads + t->offset, NULL, size_of(t)) +
-                             0.01 * distance(grads, NULL, s->params.held));
+                             0.01 * distance(grads, NULL, total(&s->params)));
 }
 
 static void check_gradients(const Step *s, const double *got, const double *want) {
     double *unclaimed =
-        memcpy(case_alloc(s->params.held, sizeof *got), got, s->params.held * sizeof *got);
+        memcpy(case_alloc(total(&s->params), sizeof *got), got, total(&s->params) * sizeof *got);
     for (int i = 0; i < s->params.tensor_count; i++) {
         const Tensor *t = &s->params.tensors[i];
         check_near(t->name, distance(got + t->offset, want + t->offset, size_of(t)), 0,
                    gradient_error(s, want, t));
         memset(unclaimed + t->offset, 0, size_of(t) * sizeof *got);
     }
-    check_near("the padding's gradient", distance(unclaimed, NULL, s->params.held), 0, 0);
+    check_near("the padding's gradient", distance(unclaimed, NULL, total(&s->params)), 0, 0);
 }
 
 static void check_totals(const Step *s, const Outcome *o) {
     double loss = mean_of(o->losses, s->batch * s->request.seq_len);
-    double norm = distance(o->grads, NULL, s->params.held);
+    double norm = distance(o->grads, NULL, total(&s->params));
     check_near("the total loss", o->totals.loss, loss, 16 * FLOAT_ROUNDING * loss);
     check_near("the gradient's norm", o->totals.grad_norm, norm, 2 * FLOAT_ROUNDING * norm);
-    double *first_ranks = case_alloc(s->params.held, sizeof *first_ranks);
-    memcpy(first_ranks, o->grads, s->params.held * sizeof *first_ranks);
-    ranks_broadcast(first_ranks, s->params.held * sizeof *first_ranks);
-    check_equal("this rank's copy of the gradient", o->grads, first_ranks, s->params.held);
+    double *first_ranks = case_alloc(total(&s->params), sizeof *first_ranks);
+    memcpy(first_ranks, o->grads, total(&s->params) * sizeof *first_ranks);
+    ranks_broadcast(first_ranks, total(&s->params) * sizeof *first_ranks);
+    check_equal("this rank's copy of the gradient", o->grads, first_ranks, total(&s->params));
 }
 
 static void check_losses(const char *name, const Step *s, const double *got, const double *want) {
@@ -258,9 +272,9 @@ static void split_case(Step s) {
 // The fp64 model's slope as one tensor moves along `direction`.
 static double exact_slope(const Step *s, const Tensor *t, const double *direction) {
     double step = 1e-5 / distance(direction, NULL, size_of(t)), loss[2];
-    double *moved = case_alloc(s->params.held, sizeof *moved);
+    double *moved = case_alloc(total(&s->params), sizeof *moved);
     for (int side = 0; side < 2; side++) {
-        memcpy(moved, s->weights, s->params.held * sizeof *moved);
+        memcpy(moved, s->weights, total(&s->params) * sizeof *moved);
         for (size_t i = 0; i < size_of(t); i++)
             moved[t->offset + i] += (side ? step : -step) * direction[i];
         loss[side] = mean_of(exact_losses(s, moved), s->batch * s->request.seq_len);
@@ -360,7 +374,7 @@ static void test_zero_head(void) {
     Step s = {.config = small_config(usual_heads()), .request = plain_request(world.size + 5)};
     s.config.tied = false;
     step_begin(&s, "zero output weights give ln(vocab)");
-    memset(s.weights + s.params.units[head_unit(&s.params)].at, 0,
+    memset(s.weights + unit_start(&s.params, s.params.head), 0,
            sizeof(double) * s.config.vocab * s.config.dim);
     check_near("the loss", run_step(&s, false).totals.loss, log(s.config.vocab),
                16 * FLOAT_ROUNDING * log(s.config.vocab));
@@ -473,9 +487,9 @@ static void optimizer_case(FamilyName family, Schedule schedule) {
     config.family = family;
     Params p = params_describe(&config, (Group){.size = 1});
     Memory memory = {.allocate = true};
-    params_reserve(&p, &memory, &memory);
-    double *w = random_weights(&p), *keeps_size = case_alloc(p.held, sizeof *keeps_size);
-    double *m = case_alloc(p.held, sizeof *m), *v = case_alloc(p.held, sizeof *v);
+    params_reserve(&p, &memory, &memory, false);
+    double *w = random_weights(&p), *keeps_size = case_alloc(total(&p), sizeof *keeps_size);
+    double *m = case_alloc(total(&p), sizeof *m), *v = case_alloc(total(&p), sizeof *v);
     set_weights(&p, w);
     for (const Tensor *t = p.tensors; t < p.tensors + p.tensor_count; t++)
         for (size_t i = 0; i < size_of(t); i++)
@@ -483,12 +497,15 @@ static void optimizer_case(FamilyName family, Schedule schedule) {
 
     for (int step = 1; step <= schedule.steps; step++) {
         double *g = random_weights(&p), lr = exact_rate(&schedule, step), norm = ldexp(8, -step);
-        double to_norm = norm / distance(g, NULL, p.held);
-        for (size_t i = 0; i < p.held; i++) g[i] = (float)(g[i] * to_norm);
+        double to_norm = norm / distance(g, NULL, total(&p));
+        for (size_t i = 0; i < total(&p); i++) g[i] = (float)(g[i] * to_norm);
         check_near("the rate", schedule_lr(&schedule, step), lr, 1e-14 * lr);
-        optimizer_step(&p, upload_floats(g, p.held), norm, &schedule, step);
+        for (int i = 0; i < p.unit_count; i++)
+            if (p.units[i].count)
+                p.units[i].own.grad = upload_floats(g + unit_start(&p, i), p.units[i].count);
+        optimizer_step(&p, norm, &schedule, step);
         double clip = schedule.grad_clip ? fmin(1, schedule.grad_clip / (norm + 1e-6)) : 1;
-        for (size_t i = 0; i < p.held; i++) {
+        for (size_t i = 0; i < total(&p); i++) {
             double b1 = schedule.betas[0], b2 = schedule.betas[1];
             m[i] = b1 * m[i] + (1 - b1) * clip * g[i];
             v[i] = b2 * v[i] + (1 - b2) * pow(clip * g[i], 2);
@@ -496,14 +513,16 @@ static void optimizer_case(FamilyName family, Schedule schedule) {
             w[i] -= lr * m[i] / (1 - pow(b1, step)) / (sqrt(v[i] / (1 - pow(b2, step))) + 1e-8);
         }
     }
-    const double *master = download_floats(p.state[MASTER], p.held);
-    const double *vectors = download_floats(p.vectors, p.units[VECTORS].count);
-    const double *working = download_reals(p.working, p.held);
-    for (size_t i = 0; i < p.held; i++) {
-        double got = (i < p.units[VECTORS].count ? vectors : master)[i];
-        check_near("a weight", got, w[i], // a few roundings at each step
-                   4 * schedule.steps * FLOAT_ROUNDING * (fabs(w[i]) + 4 * schedule.lr));
-        check_near("its working copy", working[i], round_to_real(got), 0);
+    for (const Unit *u = p.units; u < p.units + p.unit_count; u++) {
+        if (!u->count) continue;
+        const double *got = download_floats(u->own.state[MASTER], u->count);
+        const double *working = download_reals(u->own.working, u->count);
+        const double *want = w + unit_start(&p, u - p.units);
+        for (size_t i = 0; i < u->count; i++) {
+            check_near("a weight", got[i], want[i], // a few roundings at each step
+                       4 * schedule.steps * FLOAT_ROUNDING * (fabs(want[i]) + 4 * schedule.lr));
+            check_near("its working copy", working[i], round_to_real(got[i]), 0);
+        }
     }
     memory_release(&memory);
     params_free(&p);
