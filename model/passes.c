@@ -196,9 +196,10 @@ Flops model_flops(const Model *m, int64_t pairs) {
     double weights = p->unpadded_count - table;
     double trained = p->trained_count - (p->units[EMBEDDING].trained ? table : 0);
     double attention = 4.0 * c->layers * c->heads * c->head_dim * pairs;
-    double but_down = weights - (double)c->dim * (c->vocab + (double)c->layers * c->ffn);
+    // The backward pass does not read what the head or a layer's last matrix has made.
+    double recomputed = weights - (double)c->dim * (c->vocab + (double)c->layers * c->ffn);
     return (Flops){.forward = 2 * weights * tokens + attention,
                    .backward = 2 * (weights + trained) * tokens + 2.5 * attention,
-                   .repeated = (m->way.recompute ? 2 * but_down * tokens : 0) +
+                   .repeated = (m->way.recompute ? 2 * recomputed * tokens : 0) +
                                (m->way.repeats_attention ? attention : 0)};
 }

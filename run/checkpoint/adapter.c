@@ -21,6 +21,7 @@ Tensor adapter_named(Tensor t, const char *name) {
 
 // ---- The config ----
 
+// `list` has each value as JSON, between spaces.
 static bool is_one_of(const json_t *value, const char *list) {
     return strstr(list, text_of(" %s ", show(value).text).text);
 }
@@ -59,12 +60,12 @@ static Lora read_sizes(const json_t *object, const char *folder) {
     const json_t *r = json_object_get(object, "r"), *alpha = json_object_get(object, "lora_alpha");
     json_int_t rank = r ? whole_value(r) : 8;
     Lora lora = {.rank = rank, .alpha = alpha ? json_number_value(alpha) : 8};
-    if (rank < 1 || rank > MAX_LORA || !(lora.alpha >= 1e-9 && lora.alpha <= 1e6))
+    if (json_is_true(json_object_get(object, "use_rslora"))) lora.alpha *= sqrt(rank);
+    if (rank < 1 || rank > MAX_LORA || !(lora.alpha >= 1e-9 && lora.alpha <= 1e9))
         check(problem(
-                  "r is %s and lora_alpha %s, but they must be from 1 to %d, and from 1e-9 to 1e6",
+                  "r is %s and lora_alpha %s, but they must be from 1 to %d, and from 1e-9 to 1e9",
                   show(r).text, show(alpha).text, MAX_LORA),
               folder, ADAPTER_CONFIG);
-    if (json_is_true(json_object_get(object, "use_rslora"))) lora.alpha *= sqrt(rank);
     if (json_number_value(json_object_get(object, "lora_dropout")) > 0)
         say("notice: the adapter's lora_dropout is not applied here; it matters only in training");
     return lora;
@@ -88,17 +89,26 @@ static void open_tensors(Safetensors *s, const char *folder) {
     }
 }
 
-// A checkpoint of ours lists the checksum of its weights.
-static void check_sum(const char *folder) {
+// Not of its config, in which people change the base's name by hand.
+void adapter_check_sums(const char *folder) {
     json_t *sums;
     object_read(&sums, path_in(folder, CHECKSUMS).text);
-    const char *expected = json_string_value(json_object_get(sums, ADAPTER_WEIGHTS));
-    uint64_t sum;
-    if (expected && !file_checksum(&sum, path_in(folder, ADAPTER_WEIGHTS).text) &&
-        sum != strtoull(expected, NULL, 16))
-        check("it does not match " CHECKSUMS ", so it is damaged; use an intact copy", folder,
-              ADAPTER_WEIGHTS);
+    for (const char **name = (const char *[]){ADAPTER_WEIGHTS, TRAINED, NULL}; *name; name++) {
+        const char *expected = json_string_value(json_object_get(sums, *name));
+        uint64_t sum;
+        if (expected && (file_checksum(&sum, path_in(folder, *name).text) ||
+                         sum != strtoull(expected, NULL, 16)))
+            check("it is missing or does not match " CHECKSUMS
+                  ", so it is damaged; use an intact copy",
+                  folder, *name);
+    }
     json_decref(sums);
+}
+
+static NORETURN void refuse_uneven(const char *folder, const char *lacking) {
+    refuse("the adapter in %s lacks %s, but each layer must have the same pairs of A and B; if its "
+           "layers are meant to differ, merge it with %s",
+           folder, lacking, export_command());
 }
 
 // The tensors say which matrices have adapters, and whether other weights come with them.
@@ -107,7 +117,6 @@ void adapter_describe(Config *c, const char *folder) {
     Lora lora = read_sizes(object, folder);
     Safetensors s = {0};
     open_tensors(&s, folder);
-    check_sum(folder);
     Params shapes = params_describe(c, (Group){.size = 1});
     Text targets = {" "};
     for (const Tensor *t = shapes.tensors; t < shapes.tensors + shapes.tensor_count; t++) {
@@ -116,17 +125,17 @@ void adapter_describe(Config *c, const char *folder) {
             safetensors_find(&s, text_of("%.*slora_A.weight", stem, t->name).text))
             targets = text_of("%s%s ", targets.text, module_of(t).text);
     }
+    if (!targets.text[1]) refuse_uneven(folder, "any adapter in the first layer");
     snprintf(lora.targets, sizeof lora.targets, "%.127s", targets.text);
     for (int i = 0; i < s.count; i++) lora.embeddings |= !strstr(s.tensors[i].name, ".lora_");
-    if (!targets.text[1])
-        check("it adapts no matrix of this model's first layer", folder, ADAPTER_WEIGHTS);
 
     // PEFT unties a head that is stored beside the embedding, unless it is told not to.
     bool has_head = safetensors_find(&s, HEAD_TENSOR),
          has_embedding = safetensors_find(&s, EMBEDDING_TENSOR);
     if (c->tied && has_head != has_embedding)
-        check("it replaces only one of the embedding and the head, which this model ties", folder,
-              ADAPTER_WEIGHTS);
+        check("it replaces only one of the embedding and the head, which this model ties; "
+              "merge_and_unload of PEFT makes a model of it",
+              folder, ADAPTER_WEIGHTS);
     if (has_head && !json_is_true(json_object_get(object, "ensure_weight_tying"))) c->tied = false;
     c->lora = lora;
     params_free(&shapes);
@@ -151,10 +160,12 @@ void adapter_overlay(Safetensors *s, const Config *config, const char *folder) {
                           t->name),
                   folder, ADAPTER_WEIGHTS);
         StoredTensor *replaced = safetensors_find(s, t->name);
-        if (replaced != t) replaced->name[0] = 0;
+        if (replaced != t) replaced->name[0] = 0; // so that the base's is no longer found
     }
-    for (int i = 0; i < shapes.tensor_count; i++)
-        safetensors_require(s, &shapes.tensors[i], folder);
+    for (const Tensor *t = shapes.tensors; t < shapes.tensors + shapes.tensor_count; t++) {
+        if (!safetensors_find(s, t->name)) refuse_uneven(folder, t->name);
+        safetensors_require(s, t, folder);
+    }
     params_free(&shapes);
 }
 

@@ -50,6 +50,7 @@ uint64_t chat_template_hash(const char *folder);              // or 0 if it has 
 
 bool holds_adapter(const char *folder);
 const char *adapter_base_name(const char *folder);         // as its config has it
+void adapter_check_sums(const char *folder);               // if it is a checkpoint of ours
 void adapter_describe(Config *config, const char *folder); // adds it to its model's config
 // Adds its tensors to its base's, whose place some of them take.
 void adapter_overlay(Safetensors *s, const Config *config, const char *folder);
@@ -91,8 +92,8 @@ bool holds_model(const char *folder); // a config and weights
 Pretrained pretrained_open(const char *folder, const char *base, bool resumes);
 void pretrained_become_base(Pretrained *source);          // on rank 0: fills `base` and `hash`
 Safetensors pretrained_weights(const Pretrained *source); // or refuses tensors that do not suit
-uint64_t
-pretrained_hash(const Pretrained *source); // of a sample of the weights, without an adapter
+// Of that many values from the start of each tensor, without any adapter.
+uint64_t pretrained_hash(const Pretrained *source, size_t most_values);
 // Collective. New adapters start from the seed.
 void pretrained_load_weights(Params *params, const Pretrained *source, uint64_t seed);
 // Would an adapter that is trained with this config be wrong on its base?

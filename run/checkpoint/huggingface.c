@@ -35,10 +35,15 @@ static void refuse_other_weights(const char *folder, const json_t *config) {
               folder, "config.json");
 }
 
-static const char *find_base(const char *adapter, const char *given) {
-    const char *name = holds_model(adapter) ? adapter : adapter_base_name(adapter);
+static const char *find_base(const char *adapter, const char *given, bool resumes) {
+    const char *name = holds_model(adapter) && !resumes ? adapter : adapter_base_name(adapter);
     if (given) name = given;
     if (*name && holds_model(name)) return name;
+    if (given && holds(given, "latest"))
+        refuse("--base %s is a run, not a model; give the one of its checkpoints that the adapter "
+               "is for, such as %s",
+               given, quoted(path_in(given, "latest").text).text);
+    if (!*name) refuse("the adapter in %s names no model; give --base with its folder", adapter);
     if (given)
         refuse("--base %s has no config.json and weights; give the folder of the adapter's model",
                given);
@@ -53,11 +58,13 @@ static const char *find_base(const char *adapter, const char *given) {
 
 // An adapter of ours knows its base, and the config that it was trained with.
 static void read_adapter(Pretrained *s) {
+    adapter_check_sums(s->folder);
     if (holds(s->folder, TRAINED)) {
         json_t *record = read_object(s->folder, TRAINED);
         s->json = json_object_get(record, "config");
         check(config_from_json(&s->config, s->json), s->folder, TRAINED);
-        if (!json_equal(json_object_get(record, "base_hash"), hash_json(pretrained_hash(s))))
+        s->hash = pretrained_hash(s, SIZE_MAX);
+        if (!json_equal(json_object_get(record, "base_hash"), hash_json(s->hash)))
             refuse("the adapter in %s was trained on another model than the one in %s; give --base "
                    "with the folder of its own",
                    s->folder, s->weights);
@@ -76,10 +83,10 @@ static void read_description(Pretrained *s, const char *base, bool resumes) {
         refuse("--init %s is a run, not a model; use --init %s", folder,
                quoted(path_in(folder, "latest").text).text);
     // A run that trains a whole model goes on with it, whatever has come to lie beside its source.
-    bool is_adapter = holds_adapter(folder) && !(resumes && holds_model(folder));
+    bool is_adapter = holds_adapter(folder) && (!resumes || holds(folder, TRAINED));
     if (base && !is_adapter)
         refuse("--base is for an adapter, but %s is a whole model; leave it out", folder);
-    s->weights = is_adapter ? find_base(folder, base) : folder;
+    s->weights = is_adapter ? find_base(folder, base, resumes) : folder;
     s->tokenizer = folder;
     s->json = read_object(s->weights, "config.json");
     check(config_from_json(&s->stored, s->json), s->weights, "config.json");
@@ -121,7 +128,7 @@ void pretrained_become_base(Pretrained *s) {
         refuse("an adapter must name its base, but the path of %s is not UTF-8; rename it",
                s->weights);
     s->weights = s->base; // a link such as RUN/latest may move on
-    s->hash = pretrained_hash(s);
+    if (!s->hash) s->hash = pretrained_hash(s, SIZE_MAX);
 }
 
 bool pretrained_is_changed(const Pretrained *source, const Config *c) {
@@ -246,20 +253,24 @@ void pretrained_load_weights(Params *params, const Pretrained *source, uint64_t 
     safetensors_close(&s);
 }
 
-// The hash is of the first values of each tensor, whatever its dtype and its file.
+// The hash is of each tensor's values, whatever its dtype and its file.
 // scripts/context_tools/weights.py computes the same.
-uint64_t pretrained_hash(const Pretrained *source) {
+uint64_t pretrained_hash(const Pretrained *source, size_t most_values) {
+    static float piece[PIECE];
     Safetensors s = open_stored(source);
     Params shapes = stored_shapes(source);
     uint64_t hash = 0;
     for (int i = 0; i < shapes.tensor_count; i++) {
         const StoredTensor *t = safetensors_find(&s, shapes.tensors[i].name);
-        float sample[1024];
-        size_t count = MIN(t->rows * t->cols, COUNT(sample));
-        safetensors_read(sample, t, 0, count);
-        safetensors_forget(&s);
-        Bytes bytes = {(uint8_t *)sample, count * sizeof(float)};
-        hash += checksum(bytes, checksum((Bytes){(uint8_t *)t->name, strlen(t->name)}, 0));
+        uint64_t first_index = checksum((Bytes){(uint8_t *)t->name, strlen(t->name)}, 0);
+        size_t size = MIN((size_t)(t->rows * t->cols), most_values);
+        for (size_t at = 0; at < size; at += PIECE) {
+            size_t count = MIN(size - at, PIECE);
+            safetensors_read(piece, t, at, count);
+            safetensors_forget(&s);
+            hash +=
+                checksum((Bytes){(uint8_t *)piece, count * sizeof(float)}, first_index + at / 2);
+        }
     }
     params_free(&shapes);
     safetensors_close(&s);

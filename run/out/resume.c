@@ -137,7 +137,8 @@ static const char *model_folder(const Resumed *r, const json_t *typed) {
     return taken_over || in_a_run || !holds_model(init) ? r->checkpoint : init;
 }
 
-// The checkpoint knows where its base is, even if the run's --base was a link that has moved on.
+// A --base that the run began with may be a link that has moved on, such as RUN/latest. So unless
+// the command names a new place, the one that the checkpoint names comes first.
 static void drop_stale_base(const Resumed *r, const json_t *typed) {
     const json_t *given = json_object_get(typed, "base");
     bool is_old = !given || json_equal(given, json_object_get(r->settings, "base"));

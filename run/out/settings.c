@@ -84,7 +84,7 @@ Settings settings_of(const Options *o, const Sources *sources, const Split *spli
     const Pretrained *model = &sources->pretrained;
     if (!o->init || model->folder == o->init) // not if a checkpoint stands in for --init
         record(&s, "init_hash", FIXED, "the hash of the weights of --init",
-               o->init ? hash_json(pretrained_hash(model)) : json_null());
+               o->init ? hash_json(pretrained_hash(model, 1024)) : json_null());
     for (const Flag *f = FLAGS; f->help; f++)
         if (f->name && f->policy != UNRECORDED)
             record(&s, setting_key(f).text, f->policy == ONE_START ? FREE : f->policy,

@@ -229,7 +229,6 @@ static bool has_new_end(const Pretrained *model, const TokenFile *chats) {
 }
 
 void tokenizer_compare_added(Sources *s, const Options *asked) {
-    bool tunes = asked->work.schedule.steps && s->pretrained.folder && s->carried;
     Seen seen = {vocabulary_of(&s->pretrained), .new_tokens = json_array(), .added = json_object()};
     for (const Tokens *t = s->streams; t < s->streams + s->train_count + s->val_count; t++)
         for (const TokenFile *shard = t->files; shard < t->files + t->file_count; shard++) {
@@ -237,6 +236,7 @@ void tokenizer_compare_added(Sources *s, const Options *asked) {
                 shard > t->files && !strcmp(copy_beside(shard).text, copy_beside(shard - 1).text);
             if (!same_folder) compare_shard(s, &seen, t, shard);
         }
+    bool tunes = asked->work.schedule.steps && s->pretrained.folder && s->carried;
     if (tunes && s->lead->chat_file && has_new_end(&s->pretrained, s->carried))
         s->to_learn = NEW_END;
     if (tunes && seen.own.all) prepare_rows(s, &seen, asked->lora_embeddings == NO);

@@ -13,6 +13,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from bench_tools import (
@@ -191,12 +192,13 @@ class Bench:
             for tokens in lengths[:1] if self.args.quick else lengths:
                 self.attention_case(tokens, head_dim)
 
-    def torch_steps(self, tokens: int) -> dict[str, Side]:
+    def torch_steps(self, tokens: int, lora: int = 0) -> dict[str, Side]:
         """Each way for PyTorch to take a step, in a new process every time, as ours is."""
 
         def measure(compiled: bool, autocast: bool) -> Figures:
             request = {"task": "step", "model": self.model, "tokens": tokens, "compile": compiled}
-            with self.torch(threads=self.args.cores, autocast=autocast, **request) as side:
+            request |= {"threads": self.args.cores, "autocast": autocast, "lora": lora}
+            with self.torch(**request) as side:
                 rates = [side()["tokens_per_s"] for _ in range(self.steps(tokens))]
             return {"tokens_per_s": statistics.median(rates)}
 
@@ -223,26 +225,32 @@ class Bench:
             for side in ours:
                 self.compare_steps(f"{step}, {side}, against {other}", found[side], found[other])
 
-    def cpu_step(self, tokens: int, name: str) -> None:
-        """One round finds the fastest way of each side, and those two then take turns."""
-        cores, theirs = self.args.cores, self.torch_steps(tokens)
-        ours: dict[str, Side] = {
+    def cpu_steps(self, tokens: int, flags: str = "") -> dict[str, Side]:
+        cores = self.args.cores
+        return {
             f"{precision} on {ranks} rank{'s' * (ranks > 1)}": partial(
-                self.train, tokens, ranks, cores // ranks, f"--precision {precision}"
+                self.train, tokens, ranks, cores // ranks, f"--precision {precision} {flags}"
             )
             for precision in ("fp32", "bf16")
             for ranks in sorted({1, cores})
         }
-        rates = {
-            side: found["tokens_per_s"][0] for side, found in in_turns(1, ours | theirs).items()
-        }
-        step = f"{name} at {tokens // K}k"
+
+    def fastest(self, step: str, sides: dict[str, Side]) -> dict[str, Side]:
+        """One round finds the way that will take turns with the other side's, if any can run."""
+        rates = {side: found["tokens_per_s"][0] for side, found in in_turns(1, sides).items()}
         for side in rates:
             row(f"{step}, one round, {side}", f"{rates[side]:.0f} tokens/s")
-        if theirs.keys() & rates:
-            a, b = (max(sides.keys() & rates, key=rates.__getitem__) for sides in (ours, theirs))
-            found = self.in_turns(a=ours[a], b=theirs[b])
+        return {side: sides[side] for side in sorted(rates, key=rates.__getitem__)[-1:]}
+
+    def race(self, step: str, ours: dict[str, Side], other: dict[str, Side]) -> None:
+        for (a, first), (b, second) in product(ours.items(), other.items()):
+            found = self.in_turns(a=first, b=second)
             self.compare_steps(f"{step}, {a}, against {b}", found["a"], found["b"])
+
+    def cpu_step(self, tokens: int, name: str) -> None:
+        step = f"{name} at {tokens // K}k"
+        ours = self.fastest(step, self.cpu_steps(tokens))
+        self.race(step, ours, self.fastest(step, self.torch_steps(tokens)))
 
     def step_case(self, tokens: int, name: str = "Step") -> None:
         (self.gpu_step if self.gpu else self.cpu_step)(tokens, name)
@@ -254,6 +262,19 @@ class Bench:
     def preset(self) -> None:
         usual, self.model = self.model, SMALL
         self.step_case(2 * K, "Step of 135m")
+        self.model = usual
+
+    def lora(self) -> None:
+        """Adapters of rank 16 on a new model of the shape of 135m."""
+        usual, self.model = self.model, TINY if self.args.quick else SMALL
+        base, step = self.scratch / "base", "Step with --lora 16 at 1k"
+        argv = [self.build / "train", "--data", self.text, "--steps", 1, "--out", base]
+        output_of([*argv, *flags_of(self.model).split()])
+        ours = self.fastest(step, self.cpu_steps(K, f"--init {base}/latest --lr 1e-4 --lora 16"))
+        full = {f"a full step in {name}": side for name, side in self.cpu_steps(K).items()}
+        peft = {f"PEFT with {name}": side for name, side in self.torch_steps(K, 16).items()}
+        for other in (peft, full):
+            self.race(step, ours, self.fastest(step, other))
         self.model = usual
 
     def sharing(self) -> None:
@@ -333,7 +354,17 @@ class Bench:
 
 
 def main() -> None:
-    sections = ["attention", "step", "preset", "sharing", "scaling", "layouts", "window", "tune"]
+    sections = [
+        "attention",
+        "step",
+        "preset",
+        "lora",
+        "sharing",
+        "scaling",
+        "layouts",
+        "window",
+        "tune",
+    ]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--backend", choices=["cpu", "cuda"], help="default: cuda, given a GPU")

@@ -71,7 +71,14 @@ def step(r: dict[str, Any]) -> Work:
     with torch.device(device):
         model = LlamaForCausalLM(config)
     model.set_attn_implementation("sdpa")
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95), fused=True)
+    if r["lora"]:
+        import peft
+
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=r["lora"], lora_alpha=32, target_modules="all-linear")
+        )
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-3, betas=(0.9, 0.95), fused=True)
     call = torch.compile(model) if r["compile"] else model
     tokens = torch.randint(256, (1, r["tokens"]), device=device)
 
@@ -80,7 +87,7 @@ def step(r: dict[str, Any]) -> Work:
         with torch.autocast(device, torch.bfloat16, enabled=r["autocast"]):
             loss = call(input_ids=tokens, labels=tokens).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         loss.item()  # waits for the GPU

@@ -11,6 +11,7 @@ from .weights import (
     EMBEDDING,
     HEAD,
     Tensor,
+    check_sum,
     holds_model,
     model_hash,
     read_json,
@@ -72,47 +73,64 @@ def find_base(folder: Path, given: Path | None) -> Path:
     raise InputError(f"the adapter in {folder} is for {name!r}, which is no model here; {advice}")
 
 
-def read_adapted(folder: Path, given_base: Path | None) -> Model:
-    settings, base = read_settings(folder), find_base(folder, given_base)
-    config, tensors = read_model(base)
-    if (folder / TRAINED).exists():
-        record = read_json(folder / TRAINED)
-        if record.get("base_hash") != model_hash(tensors):
-            raise InputError(
-                f"the adapter in {folder} was trained on another model than the one in {base}; "
-                "give --base with the folder of its own"
-            )
-        config = record.get("config", config)
+def trained_config(folder: Path, base: Model) -> dict[str, Any]:
+    """An adapter of ours knows its base, and the config that it was trained with."""
+    check_sum(folder / TRAINED)
+    if not (folder / TRAINED).exists():
+        return base.config
+    record = read_json(folder / TRAINED)
+    if not isinstance(record.get("config"), dict):
+        raise InputError(f"{folder / TRAINED} has no config, so it is damaged; use an intact copy")
+    if record.get("base_hash") != model_hash(base.tensors):
+        raise InputError(
+            f"the adapter in {folder} was trained on another model than the one in {base.base}; "
+            "give --base with the folder of its own"
+        )
+    return dict(record["config"])
 
-    stored = read_tensors(folder / WEIGHTS)
-    own = {name.removeprefix(PREFIX): x for name, x in stored.items() if name.startswith(PREFIX)}
-    strays = [name for name in stored if not name.startswith(PREFIX)]
-    if config.get("tie_word_embeddings") and {EMBEDDING, HEAD} & own.keys():
-        if not {EMBEDDING, HEAD} <= own.keys():
-            raise InputError(
-                f"{folder} replaces only one of the embedding and the head, which are tied"
-            )
-        if settings.get("ensure_weight_tying"):
-            del own[HEAD]
-        else:  # PEFT unties them
-            config["tie_word_embeddings"], tensors[HEAD] = False, own[HEAD]
 
+def take_updates(
+    own: dict[str, Tensor], base: Model, settings: dict[str, Any]
+) -> dict[str, Update]:
+    """Removes from `own` each pair of A and B that suits a matrix of the base's layers."""
     rank, updates = settings["r"], {}
     scale = settings["lora_alpha"] / (math.sqrt(rank) if settings.get("use_rslora") else rank)
-    for name, tensor in tensors.items():
+    for name, tensor in base.tensors.items():
         halves = [name.replace(".weight", f".lora_{half}.weight") for half in "AB"]
         shapes = [own[half].shape for half in halves if half in own]
         is_adaptable = ".layers." in name and len(tensor.shape) == 2
         if is_adaptable and shapes == [(rank, tensor.shape[1]), (tensor.shape[0], rank)]:
             updates[name] = Update(own.pop(halves[0]), own.pop(halves[1]), scale)
-        rows = config.get("vocab_size") if name in (EMBEDDING, HEAD) else tensor.shape[0]
-        if name in own and own[name].shape == (rows, *tensor.shape[1:]):
-            tensors[name] = own.pop(name)
-    if strays or own or not updates:
-        fault = (
-            f"its tensor {[*strays, *own][0]} has no place there"
-            if strays or own
-            else "it is empty"
-        )
-        raise InputError(f"the adapter in {folder} does not suit the model in {base}: {fault}")
-    return Model(base, config, tensors, updates)
+    return updates
+
+
+def take_whole_tensors(own: dict[str, Tensor], base: Model, vocab: Any) -> dict[str, Tensor]:
+    """Removes from `own` any norm, embedding or head, which replace the base's."""
+    shapes = {name: x.shape for name, x in base.tensors.items() if name.endswith("norm.weight")}
+    shapes[EMBEDDING] = shapes[HEAD] = (vocab, base.tensors[EMBEDDING].shape[1])
+    return {name: own.pop(name) for name in [*own] if own[name].shape == shapes.get(name)}
+
+
+def read_adapted(folder: Path, given_base: Path | None) -> Model:
+    settings, place = read_settings(folder), find_base(folder, given_base)
+    base = Model(place, *read_model(place), {})
+    config, stored = trained_config(folder, base), read_tensors(folder / WEIGHTS)
+    own = {name.removeprefix(PREFIX): x for name, x in stored.items() if name.startswith(PREFIX)}
+    updates = take_updates(own, base, settings)
+    whole = take_whole_tensors(own, base, config.get("vocab_size"))
+    strays = [*own, *(name for name in stored if not name.startswith(PREFIX))]
+    if strays or not updates:
+        fault = f"its tensor {strays[0]} has no place there" if strays else "it adapts no matrix"
+        raise InputError(f"the adapter in {folder} does not suit the model in {place}: {fault}")
+
+    if HEAD not in base.tensors and {EMBEDDING, HEAD} & whole.keys():
+        if not {EMBEDDING, HEAD} <= whole.keys():
+            raise InputError(
+                f"{folder} replaces only one of the embedding and the head, which are tied; "
+                "merge_and_unload of PEFT makes a model of it"
+            )
+        if settings.get("ensure_weight_tying"):
+            del whole[HEAD]
+        else:  # PEFT unties them
+            config["tie_word_embeddings"] = False
+    return Model(place, config, base.tensors | whole, updates)

@@ -46,10 +46,13 @@ def parse_flags() -> Namespace:
 def find_checkpoint(run: Path) -> Path:
     """`latest` may be missing or stale, so a run's checkpoints are told by their numbers."""
     steps = {int(p.name[5:]): p for p in run.glob("step-*") if p.name[5:].isdecimal()}
-    for folder in (run, steps.get(max(steps, default=0), run)):
+    newest = steps.get(max(steps, default=0), run)
+    for folder in (run, newest):
         if holds_model(folder) or (folder / adapters.CONFIG).exists():
             return folder.resolve()
-    raise InputError(f"{run} holds no model, adapter or checkpoint; give a run's --out folder")
+    raise InputError(
+        f"{newest} holds no whole model or adapter; give a run or a checkpoint that does"
+    )
 
 
 @contextlib.contextmanager
@@ -57,6 +60,10 @@ def appearing_whole(out: Path) -> Iterator[Path]:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"--out {out} is not an empty folder; remove it, or choose another")
     target = out.resolve()
+    if target == Path.cwd():
+        raise InputError(
+            f"--out {out} is the working directory, which cannot be replaced; choose another"
+        )
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent)
@@ -73,7 +80,7 @@ def merged_pieces(model: Model, name: str) -> Iterator[NDArray[np.float32]]:
     """The sum is in fp32, so that it is rounded only once."""
     tensor, update = model.tensors[name], model.updates.get(name)
     width = tensor.shape[-1]
-    rows = max(PIECE // width, 1)
+    rows = max(16 * PIECE // width, 1)
     if update:
         a, b = (half.read().reshape(half.shape) for half in (update.a, update.b))
     for row in range(0, math.prod(tensor.shape) // width, rows):
@@ -81,7 +88,7 @@ def merged_pieces(model: Model, name: str) -> Iterator[NDArray[np.float32]]:
         if update:
             values += update.scale * (b[row : row + rows] @ a).ravel()
         if not np.isfinite(values).all():
-            raise InputError(f"{name} of {tensor.path} is not finite; export an earlier checkpoint")
+            raise InputError(f"{name} is not finite, so the checkpoint is damaged or has diverged")
         yield values
 
 
@@ -111,11 +118,13 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_model(folder: Path, model: Model, flags: Namespace) -> None:
     """A tensor that is larger than --file-size has a file to itself."""
-    (dtype, long_name), room = FORMS[flags.dtype], 0.0
-    sizes, parts = sizes_of(model, dtype), []
+    dtype, long_name = FORMS[flags.dtype]
+    sizes = sizes_of(model, dtype)
+    parts: list[dict[str, int]] = []
+    room = 0.0
     for name, size in sizes.items():
         if size + HEADER_BYTES > room:
-            parts.append(dict[str, int]())
+            parts.append({})
             room = flags.file_size * 1e9
         parts[-1][name] = size
         room -= size + HEADER_BYTES
@@ -133,20 +142,17 @@ def write_model(folder: Path, model: Model, flags: Namespace) -> None:
 
 
 def write_adapter(folder: Path, source: Path, flags: Namespace) -> None:
-    """Its base is needed only if --base names a new one."""
     settings, record = adapters.read_settings(source), source / adapters.TRAINED
     if record.exists() and read_json(record).get("changes_base"):
         raise InputError(
             "this run changed RoPE or the vocabulary, which an adapter cannot carry, so it would "
             "be wrong on its base; leave out --adapter"
         )
+    base = adapters.read_adapted(source, flags.base).base
     if flags.base:
-        base = adapters.read_adapted(source, flags.base).base
         settings["base_model_name_or_path"] = str(base.resolve())
-    alone, dtype = (
-        Model(source, {}, read_tensors(source / adapters.WEIGHTS), {}),
-        FORMS[flags.dtype][0],
-    )
+    alone = Model(source, {}, read_tensors(source / adapters.WEIGHTS), {})
+    dtype = FORMS[flags.dtype][0]
     write_file(folder / adapters.WEIGHTS, alone, sizes_of(alone, dtype), dtype)
     write_json(folder / adapters.CONFIG, settings)
     if record.exists():

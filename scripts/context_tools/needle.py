@@ -21,7 +21,7 @@ from .prepare import length as token_count
 LEAD, QUESTION = "\nThe pass key is ", "\nWhat is the pass key?"
 
 
-def encoder_of(model: Path, base: Path | None) -> Encoder:
+def encoder_of(model: Path, base: Path | None = None) -> Encoder:
     if (model / adapters.CONFIG).exists() and not (model / "tokenizer.json").exists():
         model = adapters.find_base(model, base)
     if not any((model / name).exists() for name in ("config.json", adapters.CONFIG)):

@@ -30,7 +30,7 @@ def commands(name):
     """Every line that shows a command of train must be one that the pattern finds."""
     found = re.findall(r"^    (\S.*\./train .*|\./train .*)$", page(name), re.MULTILINE)
     assert len(found) == page(name).count("./train --") > 0, name
-    return found
+    return [line for line in found if "--init" not in line]  # tests/slow has those that download
 
 
 @pytest.mark.parametrize(

@@ -133,9 +133,9 @@ def check_walk_through():
     page = (ROOT / "docs/fine-tuning.md").read_text()
     for code in re.findall(r"```sh\n(.*?)```", page, re.DOTALL):
         shell(code)
-    Path("runs/trained").symlink_to("tuned")  # the short run stands in for the recipe's long one
-    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        subprocess.run([sys.executable, "-c", code], check=True)
+    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    subprocess.run([sys.executable, "-c", code], check=True)
+    shell(f"python {ROOT}/scripts/export runs/tuned --out runs/upload")
     compare("SmolLM2-135M", "runs/tuned", 1e-3)
     upload = AutoModelForCausalLM.from_pretrained("runs/upload").state_dict()
     source = AutoModelForCausalLM.from_pretrained("runs/tuned/latest").state_dict()
