@@ -91,7 +91,7 @@ MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
         ("mistral", MIXED, "layer_types"),
         ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
-        ("qwen3", {"head_dim": ...}, "[128, 32], but its config.json calls for [512, 32]"),
+        ("qwen3", {"head_dim": ...}, "[128, 32], but its config calls for [512, 32]"),
         ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
         ("qwen2", {"model_type": "llama"}, "proj.bias has no place"),
         ("mistral", {"model_type": "qwen3"}, "lacks the tensor model.layers.0.self_attn.q_norm"),

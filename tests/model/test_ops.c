@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "attention/flash.h"
+#include "model/layer.h"
 #include "model/update.h"
 #include "tests/support/splits.h"
 
@@ -253,7 +254,43 @@ static void strided_case(int m, int n, int k, int stride) {
     case_end();
 }
 
+// c = beta c + (s a) (t b), where each matrix is some middle columns of a wider array. Scales that
+// are powers of two give the same result whether or not an operand is rounded after them.
+static void scaled_case(int m, int n, int k, float beta, bool turned) {
+    case_begin("matmul: %d x %d x %d, scaled columns, beta %g, turned %d", m, n, k, beta, turned);
+    const int first = 8, stride = MAX(m, MAX(n, k)) + 2 * first;
+    const float s = -4, t = 0.125f;
+    size_t count = (size_t)m * stride, square = (size_t)stride * stride;
+    double *a = random_reals(square, 1), *b = random_reals(square, 1);
+    double *before = random_reals(count, 1);
+    Sum *want = sums_from(before, count);
+    for (int i = 0; i < m; i++)
+        for (int j = 0; j < n; j++) {
+            Sum *cell = &want[i * stride + first + j];
+            if (beta == 0) *cell = (Sum){0};
+            for (int x = 0; x < k; x++) {
+                double left = a[first + (turned ? x * stride + i : i * stride + x)];
+                double right = b[first + (turned ? j * stride + x : x * stride + j)];
+                sum_add(cell, s * t * left * right);
+            }
+        }
+    Matrix left = matrix(upload_reals(a, square), turned ? k : m, stride);
+    Matrix right = matrix(upload_reals(b, square), turned ? n : k, stride);
+    left = times(s / 2, columns(times(2, left), first, turned ? m : k));
+    right = times(t, columns(right, first, turned ? k : n));
+    real *c = upload_reals(before, count);
+    device_gemm(columns(matrix(c, m, stride), first, n), beta, turned ? transposed(left) : left,
+                turned ? transposed(right) : right);
+    check_reals("c", c, want, count);
+    case_end();
+}
+
 static void test_matmul(void) {
+    for (int variant = 0; variant < 4; variant++) {
+        scaled_case(24, 8, 40, variant % 2, variant / 2);
+        scaled_case(16, 72, 8, variant % 2, variant / 2);
+        if (!test_small) scaled_case(width(67), width(13), width(531), variant % 2, variant / 2);
+    }
     strided_case(21, 40, 16, 56);
     matmul_case(1, width(1), width(1));
     matmul_case(7, width(13), width(29));
@@ -265,6 +302,78 @@ static void test_matmul(void) {
     matmul_case(35, width(2051), width(70));
     matmul_case(35, width(70), width(2051));
     matmul_case(257, width(515), width(513));
+}
+
+// ---- Adapters ----
+
+// How far `with` lies from `without` in the direction of `effect`, as a share of that effect.
+static double share_of(const double *effect, const real *with, const real *without, size_t count) {
+    double *moved = download_reals(with, count), *still = download_reals(without, count);
+    double along = 0, whole = 0;
+    for (size_t i = 0; i < count; i++) {
+        along += (moved[i] - still[i]) * effect[i];
+        whole += effect[i] * effect[i];
+    }
+    return along / whole;
+}
+
+// B A is 0.0001 of W, far below a bf16's last place, so it can only tip a rounding now and then.
+// That gives the right output on average, unless the large product was rounded before.
+static void test_small_adapter(void) {
+    enum { ROWS = 2048, WIDTH = 64, RANK = 8, CELLS = ROWS * WIDTH };
+    case_begin("adapter: 0.0001 of its matrix");
+    double *x = random_reals(CELLS, 1), *dy = random_reals(CELLS, 1);
+    double *a = random_reals(RANK * WIDTH, 1), *b = random_reals(WIDTH * RANK, 1e-4 / sqrt(RANK));
+    double *y_effect = case_alloc(CELLS, sizeof *x), *dx_effect = case_alloc(CELLS, sizeof *x);
+    for (int out = 0; out < WIDTH; out++)
+        for (int in = 0; in < WIDTH; in++) {
+            double change = 0;
+            for (int i = 0; i < RANK; i++) change += b[out * RANK + i] * a[i * WIDTH + in];
+            for (int row = 0; row < ROWS; row++) {
+                y_effect[row * WIDTH + out] += change * x[row * WIDTH + in];
+                dx_effect[row * WIDTH + in] += change * dy[row * WIDTH + out];
+            }
+        }
+
+    // layer_output adds its product to a residual stream of zeros. head_backward leaves its own in
+    // dnorm, so the same matrix serves as the head.
+    WeightView w[LAYER_WEIGHTS] = {0}, head[HEAD_WEIGHTS] = {0};
+    w[DOWN] = (WeightView){.matrix = upload_reals(random_reals(WIDTH * WIDTH, 1), WIDTH * WIDTH),
+                           .out = WIDTH,
+                           .in = WIDTH};
+    head[FINAL_NORM] = (WeightView){.vector = upload_floats(x, WIDTH), .out = 1, .in = WIDTH};
+    double *zeros = case_alloc(CELLS, sizeof *zeros);
+    Rows r = {.count = ROWS, .norm_eps = 1e-5f, .hidden = upload_reals(x, CELLS)};
+    r.x = r.hidden;
+    r.x_norm = r.hidden;
+    r.mid = upload_reals(zeros, CELLS);
+    r.dx = upload_reals(zeros, CELLS);
+    r.low = blank_reals(ROWS * RANK);
+    r.dlow = blank_reals(ROWS * RANK);
+    r.partials = blank_floats(CELLS);
+    real *y[2], *dx[2];
+    for (int adapted = 0; adapted < 2; adapted++) {
+        if (adapted)
+            w[DOWN].adapter = (Adapter){.parts = 1,
+                                        .rank = RANK,
+                                        .starts = {0, WIDTH},
+                                        .scale = 1,
+                                        .a = upload_reals(a, RANK * WIDTH),
+                                        .b = upload_reals(b, WIDTH * RANK),
+                                        .da = upload_floats(zeros, RANK * WIDTH),
+                                        .db = upload_floats(zeros, WIDTH * RANK)};
+        head[HEAD] = w[DOWN];
+        y[adapted] = blank_reals(CELLS);
+        dx[adapted] = blank_reals(CELLS);
+        r.dnorm = dx[adapted];
+        layer_output(y[adapted], &r, w);
+        head_backward(upload_reals(dy, CELLS), &r, head);
+    }
+    double of_y = share_of(y_effect, y[1], y[0], CELLS);
+    double of_dx = share_of(dx_effect, dx[1], dx[0], CELLS);
+    check_near("the share that reaches y", of_y, 1, 0.1);
+    check_near("the share that reaches dx", of_dx, 1, 0.1);
+    case_end();
 }
 
 // ---- RoPE ----
@@ -638,12 +747,19 @@ static void test_adamw(void) {
 
 int main(int argc, char **argv) {
     const TestGroup groups[] = {
-        {"embed", test_embed, false},       {"norm", test_norm, false},
-        {"matmul", test_matmul, false},     {"rope", test_rope, false},
-        {"swiglu", test_swiglu, false},     {"cross_entropy", test_cross_entropy, false},
-        {"families", test_families, false}, {"glue", test_glue, false},
-        {"fill", test_fill, false},         {"reduce", test_reduce, false},
-        {"fixed", test_fixed, false},       {"adamw", test_adamw, false},
+        {"embed", test_embed, false},
+        {"norm", test_norm, false},
+        {"matmul", test_matmul, false},
+        {"rope", test_rope, false},
+        {"swiglu", test_swiglu, false},
+        {"cross_entropy", test_cross_entropy, false},
+        {"families", test_families, false},
+        {"glue", test_glue, false},
+        {"fill", test_fill, false},
+        {"reduce", test_reduce, false},
+        {"fixed", test_fixed, false},
+        {"adamw", test_adamw, false},
+        {"adapter", test_small_adapter, false},
         {"huge", test_huge, true},
     };
     test_main(argc, argv, groups, COUNT(groups));

@@ -169,7 +169,7 @@ def test_configs_of_both_versions_mean_the_same(tmp_path, pass_through):
         ("tie_word_embeddings", False, f"lacks the tensor {HEAD}"),
         ("num_hidden_layers", 3, "lacks the tensor model.layers.2."),
         ("num_hidden_layers", 1, "model.layers.1.input_layernorm.weight has no place"),
-        ("vocab_size", 260, "shape [259, 64], but its config.json calls for [260, 64]"),
+        ("vocab_size", 260, "shape [259, 64], but its config calls for [260, 64]"),
     ],
 )
 def test_a_config_that_would_compute_differently(tmp_path, refusal, key, value, named):

@@ -134,6 +134,9 @@ def test_the_verdict():
     tokens, weights = 1 << 20, 8_030_261_248 - 128_256 * 4096
     flops = 6 * weights * tokens + 14 * 32 * 4096 * tokens * (tokens + 1) / 2
     assert found["flops"] == pytest.approx(flops, rel=1e-9)
+    # This run must recompute, which repeats all products but the head's and each down_proj's.
+    assert found["recompute"]
+    flops += 2 * tokens * (weights - 128_256 * 4096 - 32 * 14336 * 4096)
     assert found["seconds_per_step"] == pytest.approx(flops / (8 * 0.5 * 989e12), rel=1e-9)
     hours = f"{900 * found['seconds_per_step'] / 3600:.3g} hours"
     assert f"900 steps takes {hours}" in train(f"{flags} --seq-len 1M --steps 900").stdout
