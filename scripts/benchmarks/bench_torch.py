@@ -74,6 +74,8 @@ def step(r: dict[str, Any]) -> Work:
     if r["lora"]:
         import peft
 
+        if r["autocast"]:  # frozen weights need no fp32 copy; PEFT keeps its own in fp32
+            model.to(torch.bfloat16)
         model = peft.get_peft_model(
             model, peft.LoraConfig(r=r["lora"], lora_alpha=32, target_modules="all-linear")
         )
