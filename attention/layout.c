@@ -10,6 +10,11 @@ int64_t layout_position(const Layout *layout, int shard, int row) {
     return (lap * layout->shards + seat(layout, shard, lap)) * layout->chunk + row % layout->chunk;
 }
 
+int layout_owner(const Layout *layout, int64_t position) {
+    int64_t chunks = position / layout->chunk;
+    return seat(layout, chunks % layout->shards, chunks / layout->shards);
+}
+
 int layout_rows_before(const Layout *layout, int shard, int64_t position) {
     int64_t chunk = layout->chunk, lap = position / (chunk * layout->shards);
     int64_t into_chunk = position - (lap * layout->shards + seat(layout, shard, lap)) * chunk;

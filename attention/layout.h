@@ -22,6 +22,7 @@ typedef struct {
 } Span;
 
 int64_t layout_position(const Layout *layout, int shard, int row);
+int layout_owner(const Layout *layout, int64_t position);                  // its shard
 int layout_rows_before(const Layout *layout, int shard, int64_t position); // of that shard
 
 // The shard of keys that a shard of queries meets at a step.

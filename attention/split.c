@@ -66,6 +66,14 @@ static int ulysses_degree(const SplitRequest *request, int kv_heads, int degree)
     return asked;
 }
 
+bool split_works(const SplitRequest *request, int kv_heads, int ranks) {
+    int degree = ranks / request->dp, most = gcd(degree, kv_heads);
+    int ulysses = request->method == ATTENTION_RING ? 1 : request->ulysses_degree;
+    if (request->method == ATTENTION_ULYSSES && most != degree) return false;
+    return ranks % request->dp == 0 && most % (ulysses ?: most) == 0 &&
+           split_suits(request->bitwise, degree, ulysses ?: most);
+}
+
 static Layout deal(const SplitRequest *request, int shards, int slices_per_shard) {
     Layout layout = {.seq_len = request->seq_len, .shards = shards, .chunk = 1};
     if (request->layout == LAYOUT_CONTIGUOUS) layout.chunk = ceil_div(layout.seq_len, shards);

@@ -37,5 +37,8 @@ void comm_all_reduce(void *data, size_t count, SumType type, Among ranks);
 void comm_gather(void *whole, const void *part, size_t part_bytes);
 void comm_scatter_sum(void *whole, size_t part_count, SumType type);
 
+// Later transfers, and comm_wait, also wait for the copies to and from the host started so far.
+void comm_follow_copies(void);
+
 // Compute asked for after this sees every transfer started before it. On CUDA the host goes on.
 void comm_wait(void);

@@ -36,6 +36,7 @@ typedef struct {
 
 Device device_open(int threads); // collective; 0 threads means this rank's fair share
 
+size_t device_whole_bytes(void); // of this rank's GPU, even before it is open; or 0 if it has none
 size_t device_free_bytes(void);
 void *device_alloc(size_t bytes); // holds anything at first
 void device_free(void *memory);

@@ -71,9 +71,7 @@ Rows rows_at(const Model *m, int layer, int row, int count) {
 }
 
 void activations_move(Model *m, int layer, bool to_host) {
-    if (!m->way.offload) return;
-    device_copy_wait();
-    if (layer < 0 || layer == m->config.layers - 1) return;
+    if (!m->way.offload || layer < 0 || layer == m->config.layers - 1) return;
     for (const Buffer *b = m->buffers; b < m->buffers + m->buffer_count; b++) {
         size_t bytes = m->split.rows * b->row_bytes;
         if (b->host)
@@ -105,7 +103,8 @@ Model model_describe(const Config *c, Split split, Way way) {
 
 void model_reserve_state(Model *m, Memory *memory, Memory *pinned) {
     Memory *for_optimizer = m->way.optimizer_on_host ? pinned : memory;
-    params_reserve(&m->params, memory, m->way.forward_only ? NULL : for_optimizer,
+    Memory *for_weights = m->way.weights_on_host ? pinned : memory;
+    params_reserve(&m->params, memory, for_weights, m->way.forward_only ? NULL : for_optimizer,
                    m->split.fixed_slices);
     if (!m->way.forward_only) gradients_reserve(&m->grads, &m->params, &m->split, memory);
 }
@@ -143,10 +142,10 @@ void model_reserve_work(Model *m, Memory *memory, Memory *pinned) {
 
 Footprint footprint_of(const Config *config, Split split, Way way) {
     Model m = model_describe(config, split, way);
-    Memory state = {0}, pinned = {0}, work = {0};
+    Memory state = {0}, pinned = {.pinned = true}, work = {0};
     model_reserve_state(&m, &state, &pinned);
     model_reserve_work(&m, &work, &pinned);
     params_free(&m.params);
-    return (Footprint){state.bytes + work.bytes, pinned.bytes, state.bytes,
+    return (Footprint){state.bytes + work.bytes, pinned.bytes, state.bytes, m.params.slot_bytes,
                        attention_bytes_sent(&m.attention)};
 }

@@ -41,32 +41,43 @@ static void take_state(Unit *u, bool vectors, Memory *memory, Memory *for_optimi
         state[s] = memory_take_zeros(for_optimizer, bytes);
 }
 
-void params_reserve(Params *p, Memory *memory, Memory *for_optimizer, bool exact) {
+void params_reserve(Params *p, Memory *memory, Memory *for_weights, Memory *for_optimizer,
+                    bool exact) {
     size_t slot = 0, trained_slot = 0;
     for (int i = 0; i < p->unit_count; i++) {
         Unit *u = &p->units[i];
         if (!for_optimizer) u->trained = false;
-        take_weights(&u->own, memory, u->part, u->trained ? u->part : 0, exact);
+        u->on_host = for_weights->pinned && i >= EMBEDDING;
+        take_weights(&u->own, u->on_host ? for_weights : memory, u->part, u->trained ? u->part : 0,
+                     exact);
         take_state(u, holds_vectors(i), memory, for_optimizer);
-        if (u->sharded) slot = MAX(slot, p->group.size * u->part);
-        if (u->sharded && u->trained) trained_slot = MAX(trained_slot, p->group.size * u->part);
+        if (needs_slot(u)) slot = MAX(slot, p->group.size * u->part);
+        if (needs_slot(u) && u->trained) trained_slot = MAX(trained_slot, p->group.size * u->part);
     }
+    double before = memory->bytes;
     for (int i = 0; i < COUNT(p->slots); i++)
         take_weights(&p->slots[i], memory, slot, trained_slot, exact);
+    p->slot_bytes = memory->bytes - before;
     if (backend.is_gpu && !p->units[FIRST_LAYER].trained) TAKE(memory, p->staging, PIECE, 1);
 }
 
 // ---- Slots ----
 
 const Arrays *params_whole(const Params *p, int unit) {
-    return unit_of(p, unit)->sharded ? &p->slots[unit % 2] : &unit_of(p, unit)->own;
+    return needs_slot(unit_of(p, unit)) ? &p->slots[unit % 2] : &unit_of(p, unit)->own;
 }
 
 void params_fetch(Params *p, int unit) {
     const Unit *u = unit_of(p, unit);
-    if (!u->sharded || p->in_slot[unit % 2] == unit) return;
+    if (!needs_slot(u) || p->in_slot[unit % 2] == unit) return;
     p->in_slot[unit % 2] = unit;
-    comm_gather(p->slots[unit % 2].working, u->own.working, u->part * sizeof(real));
+    real *whole = p->slots[unit % 2].working, *part = u->own.working;
+    if (u->on_host) {
+        part = whole + p->group.index * u->part;
+        device_copy_start(part, u->own.working, u->part * sizeof(real), false);
+        comm_follow_copies();
+    }
+    if (u->sharded) comm_gather(whole, part, u->part * sizeof(real));
 }
 
 // ---- Reading and writing tensors ----

@@ -57,6 +57,18 @@ static void sum_over_replicas(Gradients *g, int unit) {
                         AMONG_REPLICAS);
 }
 
+// A rank that keeps whole units on its host brings a unit's sums to the slot, and takes them back
+// afterwards. The ops then add in the same order as if the sums had stayed on the device.
+static void move_sums(Gradients *g, int unit, bool to_host) {
+    const Unit *u = unit_of(g->params, unit);
+    if (!u->trained || !u->on_host || u->sharded) return;
+    device_copy_start(sums_in(g, params_whole(g->params, unit), 0), sums_in(g, &u->own, 0),
+                      u->count * sum_bytes(type_of(g)), to_host);
+    comm_follow_copies();
+}
+
+void gradients_fetch(Gradients *g, int unit) { move_sums(g, unit, false); }
+
 // With --fsdp a unit takes two calls: one starts its reduce-scatter within the group, and the next
 // adds the result to this rank's part.
 void gradients_open(Gradients *g, int unit) {
@@ -75,8 +87,10 @@ void gradients_open(Gradients *g, int unit) {
                          type_of(g));
         g->scattered = g->open;
     } else if (g->open != NO_UNIT) {
+        move_sums(g, g->open, true);
         sum_over_replicas(g, g->open);
     }
+    if (unit > EMBEDDING) gradients_fetch(g, unit - 1);
     g->open = unit != NO_UNIT && unit_of(p, unit)->trained ? unit : NO_UNIT;
     if (g->open != NO_UNIT && unit_of(p, unit)->sharded)
         device_zero(sums_in(g, params_whole(p, unit), 0),

@@ -28,8 +28,10 @@ void gradients_reserve(Gradients *g, const Params *params, const Split *split, M
 // `sequences` is how many will be summed, over all ranks.
 void gradients_clear(Gradients *g, int sequences);
 
-// Call before the ops add to another unit. It waits for all transfers, and starts to sum the last
-// unit over the ranks, which then runs beside the ops.
+// Starts to bring a unit's sums from the host, if they are there. Only the head needs this call.
+void gradients_fetch(Gradients *g, int unit);
+// Call before the ops add to another unit, from the head down. It waits for all transfers, and
+// starts to sum the last unit over the ranks, which then runs beside the ops.
 void gradients_open(Gradients *g, int unit);
 void gradients_flush(Gradients *g); // call after the last unit
 

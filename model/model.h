@@ -8,6 +8,7 @@ typedef struct {
     bool recompute;         // a layer keeps only x, attended and lse, and repeats its products
     bool offload;           // what the layers keep waits in host memory
     bool optimizer_on_host; // so do AdamW's moments and the master weights
+    bool weights_on_host;   // so do the weights and their gradients, but for the units in use
     bool repeats_attention; // a layer keeps only x
     bool forward_only;      // there is no backward pass, so nothing is kept
 } Way;
@@ -43,6 +44,7 @@ typedef struct {
 typedef struct {
     double total, host; // on the device, and pinned beside it
     double state;       // of the total: weights, gradients and optimizer
+    double slots;       // of that state
     double sent;        // by attention, in one layer's forward pass
 } Footprint;
 
@@ -55,7 +57,7 @@ void model_reserve_work(Model *m, Memory *memory, Memory *pinned);
 Footprint footprint_of(const Config *config, Split split, Way way);
 
 Rows rows_at(const Model *m, int layer, int row, int count); // layer `layers` is the head
-// When offloading, waits for the last copy, and starts to copy what that layer keeps.
+// When offloading, starts to copy what that layer keeps. device_copy_wait must have ended the last.
 void activations_move(Model *m, int layer, bool to_host);
 
 // ---- passes.c: forward and backward over the layers ----

@@ -6,6 +6,7 @@
 // With --fsdp, a group of ranks shares out all but the small units. A rank then holds its part of
 // each, and two slots for whole units: one in use, and one being gathered.
 // Without --fsdp the group is one rank, which holds every unit whole and needs no slots.
+// To save device memory, a rank may keep what it holds on its host, and fill the slots from there.
 #pragma once
 #include "attention/split.h"
 #include "backend/memory.h"
@@ -30,7 +31,7 @@ typedef struct {
 
 typedef struct {
     size_t count;
-    bool trained, sharded;
+    bool trained, sharded, on_host;
     size_t part, mine;  // the room for each rank's part, and how much of this rank's is in use
     size_t first_block; // the NORM_BLOCK at which this rank's part starts
     Arrays own;         // [part]
@@ -67,13 +68,15 @@ typedef struct {
 
     Group group;
     Arrays slots[2];
-    int in_slot[2]; // the unit whose weights are there, or NO_UNIT
-    float *staging; // [PIECE] on a GPU, for weights that have no master
+    double slot_bytes; // of both
+    int in_slot[2];    // the unit whose weights are there, or NO_UNIT
+    float *staging;    // [PIECE] on a GPU, for weights that have no master
 } Params;
 
 static inline Unit *unit_of(const Params *p, int unit) {
     return &p->units[unit < p->unit_count ? unit : EMBEDDING];
 }
+static inline bool needs_slot(const Unit *u) { return u->sharded || u->on_host; }
 static inline bool holds_vectors(int unit) { return unit == VECTORS || unit == FROZEN_VECTORS; }
 
 // ---- params.c: what there is ----
@@ -87,8 +90,10 @@ void params_randomize(Params *params, const Tensor *t, uint64_t seed);
 // ---- fsdp.c: who holds it ----
 
 void params_share_out(Params *params, Group group);
-// All starts at zero. With no `for_optimizer`, nothing is trained. `exact` is for --bitwise.
-void params_reserve(Params *params, Memory *memory, Memory *for_optimizer, bool exact);
+// All starts at zero. `for_weights` is for the large units' weights and gradients. With no
+// `for_optimizer`, nothing is trained. `exact` is for --bitwise.
+void params_reserve(Params *params, Memory *memory, Memory *for_weights, Memory *for_optimizer,
+                    bool exact);
 
 const Arrays *params_whole(const Params *params, int unit); // where it is while it is in use
 void params_fetch(Params *params, int unit); // starts to gather it, unless it is there

@@ -66,7 +66,9 @@ static void layer_forward(Model *m, int l, bool differentiate) {
     Rows all = rows_at(m, l, 0, m->split.rows);
     make_attention_inputs(m, l, &all);
     attention_forward(&m->attention, all.attended, all.lse, all.q, all.kv);
+    if (m->way.offload) device_copy_wait();
     params_fetch(&m->params, FIRST_LAYER + l + 1);
+    if (differentiate && l + 1 == m->config.layers) gradients_fetch(&m->grads, m->params.head);
     if (differentiate) activations_move(m, l, true);
     trace_compute("ffn");
     for (Tile t = {.layer = l}; next_tile(m, &t, m->tile_rows);) {
@@ -79,6 +81,7 @@ static void layer_forward(Model *m, int l, bool differentiate) {
 // takes no product to make them.
 static void layer_backward(Model *m, int l) {
     Rows all = rows_at(m, l, 0, m->split.rows);
+    if (m->way.offload) device_copy_wait();
     activations_move(m, l - 1, false);
     if (m->way.recompute) make_attention_inputs(m, l, &all);
     if (m->way.repeats_attention)

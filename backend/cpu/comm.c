@@ -108,6 +108,8 @@ void comm_poll(void) {
 }
 // NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
 
+void comm_follow_copies(void) {} // they are done at once
+
 void comm_wait(void) {
     if (!message_count && !queued) return;
     const char *interrupted = trace_compute("wait");

@@ -64,6 +64,7 @@ Device device_open(int threads) {
     return device;
 }
 
+size_t device_whole_bytes(void) { return 0; }
 size_t device_free_bytes(void) { return host_free_bytes(); }
 
 void *device_alloc(size_t bytes) {

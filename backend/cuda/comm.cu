@@ -103,6 +103,11 @@ void comm_start(const Exchange *exchanges, int count) {
     trace_mark(LANE_TRANSFER, NULL, 0);
 }
 
+void comm_follow_copies() {
+    follow(transfer_stream, copy_stream);
+    transfer_in_flight = true;
+}
+
 void comm_wait() {
     if (!transfer_in_flight) return;
     const char *interrupted = trace_compute("wait");

@@ -2,10 +2,9 @@
 
 Backend backend = {BACKEND_NAME, true, true};
 
-cudaStream_t compute_stream, transfer_stream;
+cudaStream_t compute_stream, transfer_stream, copy_stream;
 int gpu_capability;
 size_t block_shared_bytes;
-static cudaStream_t copy_stream;
 static cudaEvent_t event;
 
 // Uploads wait their turn in this pinned memory, so the host waits only if it fills up.
@@ -111,6 +110,15 @@ Device device_open(int) {
 }
 
 // ---- Memory ----
+
+size_t device_whole_bytes() {
+    int count = 0;
+    cudaDeviceProp properties;
+    WAITING_ON_GPU(cudaGetDeviceCount(&count)); // device_open says why there is none
+    if (count == 0) return 0;
+    CUDA(cudaGetDeviceProperties(&properties, world.host_rank % count));
+    return properties.totalGlobalMem;
+}
 
 size_t device_free_bytes() {
     size_t free_bytes, total;

@@ -10,7 +10,7 @@ extern "C" {
 
 // Kernels and cuBLAS run on the first. Every NCCL call goes on the second, so that they all keep
 // one order on every rank.
-extern cudaStream_t compute_stream, transfer_stream;
+extern cudaStream_t compute_stream, transfer_stream, copy_stream;
 
 // What is put on `stream` from now on waits for all that is on `other` so far. The host goes on.
 void follow(cudaStream_t stream, cudaStream_t other);

@@ -15,7 +15,7 @@ typedef struct {
 // ---- report.c ----
 
 void report_shape(const Workload *work, const Split *split);
-void report_memory(Footprint f, Way w);
+void report_memory(Footprint f, Way w, int ranks_per_host);
 // The banner. `out` is the run's folder, or NULL.
 void report_start(const Workload *work, const Inputs *in, const Split *split,
                   const Placement *placement, const char *out);

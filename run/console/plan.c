@@ -6,20 +6,45 @@ static const double HOPPER_SHARE = 0.5; // of a card's peak, assumed with the Ho
 
 // ---- Work ----
 
+// Adds `times` each shard's rows before a position to a sum that is kept as its changes from one
+// shard to the next. The shards on either side of the position's owner all have equally many.
+static void add_rows_before(int64_t *changes, const Layout *l, int64_t position, int64_t times) {
+    int owner = layout_owner(l, position), at = layout_rows_before(l, owner, position);
+    int below = layout_rows_before(l, 0, position),
+        above = layout_rows_before(l, l->shards - 1, position);
+    changes[0] += times * below;
+    changes[owner] += times * (at - below);
+    changes[owner + 1] += times * (above - at);
+}
+
 // Adds a shard's query-key pairs at each ring step to pairs[steps]. Neighbouring queries with the
 // same start see the same keys of any other shard, so they are counted together.
 static void count_pairs(int64_t *pairs, const Layout *l, const int *starts, int shard) {
     int rows = layout_rows_before(l, shard, l->seq_len);
+    int64_t *keys = host_alloc(l->shards + 1, sizeof *keys);
     for (int64_t row = 0, n; row < rows; row += n) {
         int64_t first = layout_position(l, shard, row);
         n = 1;
         while (row + n < rows && (row + n) % l->chunk && starts[first + n] == starts[first]) n++;
-        for (int step = 0; step < l->steps; step++) {
-            Span span = layout_span(l, starts, first, ring_key_shard(l, shard, step));
-            pairs[step] += n * (span.hi - span.lo);
-        }
+        add_rows_before(keys, l, first + 1, n);
+        if (starts[first]) add_rows_before(keys, l, starts[first], -n);
         pairs[0] += n * (n - 1) / 2; // in its own shard, each sees one key more than the last
     }
+    for (int other = 1; other < l->shards; other++) keys[other] += keys[other - 1];
+    for (int step = 0; step < l->steps; step++) pairs[step] += keys[ring_key_shard(l, shard, step)];
+    free(keys);
+}
+
+// Where each query's keys start in a source's first window, or without one in one long document.
+static int *first_starts(const SplitRequest *split, const Windows *source) {
+    int *window = host_alloc(split->seq_len + 1, sizeof *window);
+    int *starts = host_alloc(split->seq_len, sizeof *starts);
+    const char *error = source ? windows_read(source, window, 0) : NULL;
+    if (error) refuse("%s", error);
+    find_starts(starts, window, split->seq_len, source ? split->doc_token : NO_DOCUMENTS,
+                split->sliding_window);
+    free(window);
+    return starts;
 }
 
 typedef struct {
@@ -28,8 +53,9 @@ typedef struct {
     const Card *card; // or NULL
     Split split;      // rank 0's
     Fit fit;
-    int64_t *pairs; // [ring ranks], for one head
-    int64_t all_pairs;
+    // These are for one head, and are means over the sources, by their shares.
+    double *pairs;             // [ring ranks]
+    double all_pairs, elapsed; // the latter is the sum over ring steps of the slowest rank's
     double imbalance;
 } Plan;
 
@@ -37,45 +63,68 @@ static Split split_of(const Workload *w, int rank) {
     return split_make(&w->split, w->config.kv_heads, w->ranks, rank);
 }
 
-// CUDA and cuBLAS are allowed a twentieth of a card and 1 GiB, and NCCL 1 GiB more. A host has up
-// to 8 ranks.
+// CUDA and cuBLAS are allowed a twentieth of a card and 1 GiB, and NCCL 1 GiB more.
 static Room room_of(const Card *card, MemoryFlags memory, int ranks) {
-    double gib = memory.device;
-    if (card && !isfinite(gib)) gib = 0.95 * card->gib - (ranks > 1 ? 2 : 1);
-    int per_host = MIN(ranks, 8);
-    return (Room){gib * GIB, memory.host * GIB / per_host, INFINITY, per_host,
-                  gib == memory.device ? "--memory" : NULL};
+    double whole = card ? (0.95 * card->gib - (ranks > 1 ? 2 : 1)) * GIB : INFINITY;
+    bool by_flag = isfinite(memory.device);
+    return (Room){.device = by_flag ? memory.device * GIB : whole,
+                  .most_device = whole,
+                  .host = memory.host * GIB,
+                  .most_host = INFINITY,
+                  .both = INFINITY,
+                  .ranks_per_host = MIN(ranks, PLANNED_HOST),
+                  .set_by = by_flag ? "--memory" : NULL,
+                  .host_by_flag = true};
 }
 
 // Ranks wait for each other at every ring step, so a step lasts as long as its slowest rank.
-static Plan make_plan(Workload work, Room room, const Card *card, const int *starts) {
-    Plan p = {work, room, card, split_of(&work, 0), .fit = fit_choose(work, room)};
-    const Split *s = &p.split;
+static void add_window(Plan *p, const int *starts, double share) {
+    const Split *s = &p->split;
     int steps = s->layout.steps;
-    p.pairs = host_alloc(s->ring.size, sizeof *p.pairs);
     int64_t *slowest = host_alloc(steps, sizeof *slowest);
-    double elapsed = 0;
     for (int r = 0; r < s->ring.size; r++) {
-        int64_t *mine = host_alloc(steps, sizeof *mine);
+        int64_t *mine = host_alloc(steps, sizeof *mine), sum = 0;
         for (int j = 0; j < s->held_shards; j++)
             count_pairs(mine, &s->layout, starts, r * s->held_shards + j);
         for (int step = 0; step < steps; step++) {
-            p.pairs[r] += mine[step];
+            sum += mine[step];
             slowest[step] = MAX(slowest[step], mine[step]);
         }
-        p.all_pairs += p.pairs[r];
+        p->pairs[r] += share * sum;
+        p->all_pairs += share * sum;
         free(mine);
     }
-    for (int step = 0; step < steps; step++) elapsed += slowest[step];
-    p.imbalance = elapsed / ((double)p.all_pairs / s->ring.size);
+    for (int step = 0; step < steps; step++) p->elapsed += share * slowest[step];
     free(slowest);
+}
+
+static Plan make_plan(Workload work, Room room, const Card *card, Mix data) {
+    Plan p = {work, room, card, split_of(&work, 0), .fit = fit_choose(work, room)};
+    p.pairs = host_alloc(p.split.ring.size, sizeof *p.pairs);
+    for (int i = 0; i < MAX(data.count, 1); i++) {
+        const Windows *source = data.count ? &data.sources[i] : NULL;
+        int *starts = first_starts(&work.split, source);
+        add_window(&p, starts, source ? source->share / mix_shares(data) : 1);
+        free(starts);
+    }
+    p.imbalance = p.elapsed / (p.all_pairs / p.split.ring.size);
     return p;
+}
+
+// Of the weights that are trained, and their two moments. An adapter stores a tied head twice.
+static double checkpoint_bytes(const Workload *w) {
+    const Config *c = &w->config;
+    Params params = params_describe(c, (Group){.size = 1});
+    double copy = c->lora.embeddings && c->tied ? (double)c->vocab * c->dim : 0;
+    params_free(&params);
+    return w->schedule.steps ? sizeof(float) * (STATE_COUNT * (double)params.trained_count + copy)
+                             : 0;
 }
 
 // The FLOP of a step, or with --steps 0 of one forward pass.
 static double plan_flops(const Plan *p, bool with_repeated) {
     Model m = model_describe(&p->work.config, p->split, p->fit.way);
-    Flops f = model_flops(&m, p->all_pairs);
+    Flops f = model_flops(&m, llround(p->all_pairs));
     params_free(&m.params);
     if (!p->work.schedule.steps) return f.forward;
     return p->work.batch * (f.forward + f.backward + (with_repeated ? f.repeated : 0));
@@ -96,17 +145,19 @@ static double plan_seconds(const Plan *p) {
 
 // ---- Output ----
 
+static json_t *bytes_json(double bytes) { return json_integer(MIN(bytes, 0x1p62)); }
+
 static json_t *for_each_rank(const Plan *p, double bytes) {
     json_t *list = json_array();
-    for (int rank = 0; rank < p->work.ranks; rank++)
-        json_array_append_new(list, json_integer(MIN(bytes, 0x1p62)));
+    for (int rank = 0; rank < p->work.ranks; rank++) json_array_append_new(list, bytes_json(bytes));
     return list;
 }
 
-static void print_json(const Plan *p) {
+static void print_json(const Plan *p, int checkpoints) {
     json_t *pairs = json_array();
     for (int rank = 0; rank < p->work.ranks; rank++)
-        json_array_append_new(pairs, json_integer(p->pairs[split_of(&p->work, rank).ring.index]));
+        json_array_append_new(pairs,
+                              json_integer(llround(p->pairs[split_of(&p->work, rank).ring.index])));
     const Split *s = &p->split;
     Footprint need = p->fit.need;
     Way way = p->fit.way;
@@ -118,6 +169,12 @@ static void print_json(const Plan *p) {
         p->imbalance, "host_bytes", for_each_rank(p, need.host), "flops", plan_flops(p, false),
         "recompute", way.recompute, "offload", way.offload, "optimizer_on_host",
         way.optimizer_on_host, "repeats_attention", way.repeats_attention);
+    double disk = checkpoint_bytes(&p->work);
+    json_object_update_new(
+        plan, json_pack("{sb si so so so}", "weights_on_host", way.weights_on_host, "fsdp",
+                        s->fsdp.size, "host_total_bytes",
+                        bytes_json(need.host * p->room.ranks_per_host), "checkpoint_bytes",
+                        bytes_json(disk), "folder_bytes", bytes_json(disk * checkpoints)));
     if (isfinite(p->room.device))
         json_object_update_new(plan, json_pack("{sb si}", "fits", p->fit.fits, "longest_seq_len",
                                                fit_longest(p->work, p->room)));
@@ -152,7 +209,7 @@ static void print_ranks(const Plan *p) {
             rank = ranks - 1;
         }
         Split s = split_of(&p->work, rank);
-        say("%4d  %18lld %s", rank, (long long)p->pairs[s.ring.index], positions_text(&s).text);
+        say("%4d  %18.0f %s", rank, p->pairs[s.ring.index], positions_text(&s).text);
     }
 }
 
@@ -162,7 +219,7 @@ static Text method_text(const Split *s) {
     return text_of("hybrid --ulysses-degree %d", s->ulysses.size);
 }
 
-static void print_table(const Plan *chosen, const int *starts) {
+static void print_table(const Plan *chosen, Mix data) {
     say("\n  %-38s %14s %12s %15s %10s", "split (* is the one above)", "ring x Ulysses",
         "memory/rank", "sent/layer/rank", "imbalance");
     Workload work = chosen->work;
@@ -171,7 +228,7 @@ static void print_table(const Plan *chosen, const int *starts) {
     for (int ulysses = 1; ulysses <= most; ulysses++) {
         if (most % ulysses || !split_suits(work.split.bitwise, degree, ulysses)) continue;
         work.split.ulysses_degree = ulysses;
-        Plan other = make_plan(work, chosen->room, chosen->card, starts);
+        Plan other = make_plan(work, chosen->room, chosen->card, data);
         Footprint f = footprint_of(&work.config, other.split, chosen->fit.way);
         say("%c --attention %-26s %4d x %-7d %12s %15s %10.3f",
             ulysses == chosen->split.ulysses.size ? '*' : ' ', method_text(&other.split).text,
@@ -181,13 +238,28 @@ static void print_table(const Plan *chosen, const int *starts) {
     }
 }
 
-static void print_verdict(const Plan *p, const char *gpu) {
+// Doubles the ranks until it fits. Returns 0 if it never does, or the split stops working first.
+static int ranks_needed(Workload w, const Card *card, MemoryFlags memory) {
+    for (w.ranks *= 2; w.ranks <= MAX_RANKS; w.ranks *= 2) {
+        if (!split_works(&w.split, w.config.kv_heads, w.ranks)) return 0;
+        w.leeway.ranks_per_host = MIN(w.ranks, PLANNED_HOST);
+        w.split.fsdp = fit_fsdp(w);
+        if (fit_choose(w, room_of(card, memory, w.ranks)).fits) return w.ranks;
+    }
+    return 0;
+}
+
+static void print_verdict(const Plan *p, const char *gpu, MemoryFlags memory) {
     say("\nIt %s%s: %s.", p->fit.fits ? "fits" : "does not fit", text_if(gpu, " on %s", gpu),
-        fit_text(p->fit, p->room).text);
-    if (p->fit.fits)
+        advice_need(p->fit, p->room).text);
+    if (p->fit.fits) {
         say("The longest --seq-len that fits is %d.", fit_longest(p->work, p->room));
-    else
-        say("To make it fit, %s.", fit_advice(p->work, p->room).text);
+        return;
+    }
+    int ranks = ranks_needed(p->work, p->card, memory);
+    Text remedies = text_of("%s%s", advice_remedies(p->work, p->room).text,
+                            text_if(ranks, " It would fit with --plan %d.", ranks));
+    say("%s", remedies.text[0] ? remedies.text + 1 : "No change of one flag would make it fit.");
 }
 
 static void print_time(const Plan *p, Mix data, bool whole_run) {
@@ -201,20 +273,7 @@ static void print_time(const Plan *p, Mix data, bool whole_run) {
     if (whole_run)
         say("The whole run of %d steps takes %.3g hours%s.", steps, steps * seconds / 3600,
             text_if(data.count && p->work.split.doc_token != NO_DOCUMENTS,
-                    ", if all windows are like the first of %s",
-                    quoted(data.sources->tokens->name).text));
-}
-
-// Where each query's keys start: in the data's first window, or without data in one long document.
-static int *first_starts(const SplitRequest *split, Mix data) {
-    int *window = host_alloc(split->seq_len + 1, sizeof *window);
-    int *starts = host_alloc(split->seq_len, sizeof *starts);
-    const char *error = data.count ? windows_read(data.sources, window, 0) : NULL;
-    if (error) refuse("%s", error);
-    find_starts(starts, window, split->seq_len, data.count ? split->doc_token : NO_DOCUMENTS,
-                split->sliding_window);
-    free(window);
-    return starts;
+                    ", if each source's windows are like its first"));
 }
 
 void plan_print(Workload work, PlanFlags flags, MemoryFlags memory, Mix data) {
@@ -222,18 +281,21 @@ void plan_print(Workload work, PlanFlags flags, MemoryFlags memory, Mix data) {
     if (card)
         work.kernels =
             kernels_for(work.kernels, card->name, card->capability, work.config.head_dim);
-    const int *starts = first_starts(&work.split, data);
-    Plan plan = make_plan(work, room_of(card, memory, work.ranks), card, starts);
+    Plan plan = make_plan(work, room_of(card, memory, work.ranks), card, data);
     if (world.rank == 0 && flags.json) {
-        print_json(&plan);
+        print_json(&plan, flags.checkpoints);
     } else if (world.rank == 0) {
         say("context.c %s: a plan for the %s back end, in %s", VERSION, backend.name,
             backend.in_bf16 ? "bf16" : "fp32");
         report_shape(&work, &plan.split);
-        report_memory(plan.fit.need, plan.fit.way);
+        report_memory(plan.fit.need, plan.fit.way, plan.room.ranks_per_host);
+        double disk = checkpoint_bytes(&work);
+        if (disk)
+            say("disk     %s for a checkpoint, and up to %s for the run's folder",
+                bytes_text(disk).text, bytes_text(disk * flags.checkpoints).text);
         print_ranks(&plan);
-        print_table(&plan, starts);
-        if (isfinite(plan.room.device) || !plan.fit.fits) print_verdict(&plan, flags.gpu);
+        print_table(&plan, data);
+        if (isfinite(plan.room.device) || !plan.fit.fits) print_verdict(&plan, flags.gpu, memory);
         if (card) print_time(&plan, data, flags.whole_run);
     }
     ranks_exit(0);

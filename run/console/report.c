@@ -73,18 +73,24 @@ static void report_data(const Workload *work, const char *label, Mix mix, const 
             t->flag);
 }
 
-void report_memory(Footprint f, Way w) {
+void report_memory(Footprint f, Way w, int ranks_per_host) {
+    const char *state = w.optimizer_on_host ? " and gradients" : ", gradients and optimizer";
+    Text host = text_of("; and %s on the host", bytes_text(f.host).text);
+    if (ranks_per_host > 1)
+        host = text_of("; and %s on each host of %d ranks",
+                       bytes_text(ranks_per_host * f.host).text, ranks_per_host);
     say("memory   %s per rank: %s of weights%s, and %s of activations%s", bytes_text(f.total).text,
-        bytes_text(f.state).text,
-        text_if(!w.forward_only,
-                w.optimizer_on_host ? " and gradients" : ", gradients and optimizer"),
-        bytes_text(f.total - f.state).text,
-        text_if(f.host, "; and %s on the host", bytes_text(f.host).text));
+        bytes_text(f.state).text, w.forward_only ? "" : state, bytes_text(f.total - f.state).text,
+        f.host ? host.text : "");
     if (w.recompute)
-        say("savings  it recomputes the matrix products%s%s%s",
+        say("savings  it recomputes the matrix products%s%s%s%s",
             text_if(w.repeats_attention, ", repeats attention"),
             text_if(w.offload, ", offloads what layers keep"),
-            text_if(w.optimizer_on_host, ", holds the optimizer and master weights on the host"));
+            text_if(w.optimizer_on_host, ", holds the optimizer and master weights on the host"),
+            text_if(w.weights_on_host,
+                    ", and fetches each unit's weights and gradients from there"));
+    else if (w.weights_on_host)
+        say("savings  it fetches each unit's weights from the host");
 }
 
 void report_start(const Workload *work, const Inputs *in, const Split *split,
@@ -98,7 +104,8 @@ void report_start(const Workload *work, const Inputs *in, const Split *split,
     for (int i = 0; i < in->data.count; i++)
         report_data(work, "data", in->data, &in->data.sources[i]);
     for (int i = 0; i < in->val.count; i++) report_data(work, "val", in->val, &in->val.sources[i]);
-    report_memory(footprint_of(&work->config, *split, placement->way), placement->way);
+    report_memory(footprint_of(&work->config, *split, placement->way), placement->way,
+                  world.host_size);
     const Schedule *s = &work->schedule;
     if (s->steps == 0) return;
     say("training %d steps of %d sequence%s, at a rate of up to %g; %s", s->steps, work->batch,

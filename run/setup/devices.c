@@ -23,6 +23,15 @@ static void exchange_with_all_peers(const Split *split) {
     device_free(number);
 }
 
+double devices_least_memory(int timeout) {
+    if (timeout) watchdog_set(MAX(timeout, LEAST_TO_OPEN), NULL);
+    size_t least = device_whole_bytes(), *all = ranks_gather(&least, sizeof least, ALL_HOSTS);
+    for (int rank = 0; rank < world.size; rank++) least = MIN(least, all[rank]);
+    free(all);
+    watchdog_set(timeout, NULL);
+    return least;
+}
+
 static Device open_and_connect(const Options *o, const Split *split) {
     if (backend.is_gpu && o->timeout)
         watchdog_set(MAX(o->timeout, LEAST_TO_OPEN), "NCCL does not open. " WHAT_TO_TRY);
@@ -58,18 +67,26 @@ static Room measure_room(const Options *o, const Device *device) {
     double margin = fmin(free_here / 16, 2 * GIB);
     double asked = flags.device * GIB, asked_host = flags.host * GIB;
     Room room = {.device = asked <= free_here ? asked : free_here - margin,
-                 .host = (asked_host <= free_host ? asked_host : 0.9 * free_host) / world.host_size,
+                 .most_device = asked <= free_here ? free_here - margin : 0,
+                 .host = asked_host <= free_host ? asked_host : 0.9 * free_host,
+                 .most_host = 0.9 * free_host,
                  .both = backend.is_gpu ? INFINITY : free_here,
                  .ranks_per_host = world.host_size};
     Room *all = ranks_gather(&room, sizeof room, ALL_HOSTS);
     for (const Room *r = all; r < all + world.size; r++) {
         room.device = fmin(room.device, r->device);
-        room.host = fmin(room.host, r->host);
+        room.most_device = fmin(room.most_device, r->most_device);
+        if (r->host / r->ranks_per_host <= room.host / room.ranks_per_host) {
+            room.host = r->host;
+            room.most_host = r->most_host;
+            room.ranks_per_host = r->ranks_per_host;
+        }
         room.both = fmin(room.both, r->both);
     }
     free(all);
     if (ranks_any(!backend.is_gpu && free_here == addresses)) room.set_by = "ulimit";
     if (room.device == asked) room.set_by = "--memory";
+    room.host_by_flag = room.host == asked_host;
     return room;
 }
 
@@ -110,8 +127,9 @@ Placement devices_open(const Options *o, const Split *split) {
     Room room = measure_room(o, &device);
     Fit fit = fit_choose(*work, room);
     if (!fit.fits)
-        refuse("this run does not fit in memory: %s; %s (see --plan)", fit_text(fit, room).text,
-               fit_advice(*work, room).text);
+        refuse("this run does not fit in memory: %s.%s --plan shows what other ranks and cards "
+               "would hold.",
+               advice_need(fit, room).text, advice_remedies(*work, room).text);
     if (!backend.is_gpu) return (Placement){device, fit.way, KERNELS_PORTABLE};
     Kernels kernels = kernels_choose(work->kernels, &device, work->config.head_dim);
     if (split->fixed_slices) check_products();

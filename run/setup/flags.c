@@ -6,7 +6,7 @@
 // In the order of their enums.
 static const char METHODS[] = "ring|ulysses|hybrid", LAYOUTS[] = "zigzag|contiguous|striped";
 static const char TOKEN_TYPES[] = "uint16|uint32|int32|int64";
-static const char PRESET_NAMES[] = "tiny|135m|1b|8b";
+static const char PRESET_NAMES[] = "tiny|135m|1b|8b|70b";
 
 #define AT(field) offsetof(Options, field)
 // A default in parentheses only describes one that is worked out later.
@@ -34,7 +34,7 @@ const Flag FLAGS[] = {
     {"offload", "", F_SWITCH, AT(work.offload), 0, 0, ONE_START, "(if needed)", "--recompute, with what it keeps in host memory"},
     {"memory", "GIB", F_NUMBER, AT(memory.device), 0, 1e9, ONE_START, "(what is free, less a margin)", "the most that a rank's tensors take of its device"},
     {"host-memory", "GIB", F_NUMBER, AT(memory.host), 0, 1e9, ONE_START, "(9/10 of what is available)", "the most that a host's ranks pin together"},
-    {"fsdp", "N|all", F_INT, AT(work.split.fsdp), 1, MAX_RANKS, NOTED, "1", "ranks that share out weights, gradients and optimizer"},
+    {"fsdp", "N|all", F_INT, AT(work.split.fsdp), 1, MAX_RANKS, NOTED, "(1; on GPUs, enough for a quarter of a card)", "ranks that share out weights, gradients and optimizer"},
     {"kernels", "auto|portable|hopper", F_CHOICE, AT(work.kernels), 0, 0, NOTED, "auto", "a GPU's attention kernels; auto takes the fastest that pass a check"},
     {"precision", "fp32|bf16", F_CHOICE, AT(in_bf16), 0, 0, NOTED, "(fp32; a GPU has only bf16)", "what matrix products round their operands to"},
     {"threads", "N", F_INT, AT(threads), 1, 1024, ONE_START, "(a fair share of the cores)", "CPU threads per rank"},
@@ -63,7 +63,7 @@ const Flag FLAGS[] = {
     {"steps", "N", F_INT, AT(work.schedule.steps), 0, MAX_STEPS, NOTED, "200", "optimizer steps; 0 to evaluate or sample only"},
     {"epochs", "X", F_NUMBER, AT(epochs), 1e-9, 1e9, NOTED, "(--steps decides)", "instead of --steps: passes over all windows of --data"},
     {"batch", "B", F_INT, AT(work.batch), 1, 1 << 20, FIXED, "1", "sequences whose gradients a step adds up, over all ranks"},
-    {"lr", "X", F_NUMBER, AT(work.schedule.lr), 0, 1e30, NOTED, "(3e-3, 1e-3 or 3e-4, by preset)", "peak learning rate"},
+    {"lr", "X", F_NUMBER, AT(work.schedule.lr), 0, 1e30, NOTED, "(3e-3 to 1.5e-4, by preset)", "peak learning rate"},
     {"min-lr", "X", F_NUMBER, AT(work.schedule.min_lr), 0, 1e30, NOTED, "(lr / 10; lr for one step)", "learning rate at the last step"},
     {"warmup", "N", F_INT, AT(work.schedule.warmup), 0, MAX_STEPS, NOTED, "(steps / 10, 100 at most)", "steps of linear warm-up"},
     {"decay-steps", "N|none", F_INT, AT(work.schedule.decay_steps), 0, MAX_STEPS, NOTED, "(a cosine)", "a level rate, which falls linearly over the last N steps"},

@@ -31,6 +31,11 @@ static const char *need_of_embeddings(const Config *c, const Config *source, con
 void lora_settle(Options *o, const Config *source, const Sources *sources) {
     Lora *lora = &o->work.config.lora;
     if (source->lora.rank) take_adapter(lora, o, source->lora, sources->pretrained.folder);
+    const char *need = need_of_embeddings(&o->work.config, source, sources);
+    Leeway *leeway = &o->work.leeway;
+    leeway->needs_embeddings = need;
+    leeway->may_freeze_embeddings = !need && !o->resumed;
+    leeway->may_adapt = !lora->rank && !o->resumed && (o->init || o->plan.ranks);
     if (!lora->rank) {
         if (lora->alpha || o->lora_embeddings != UNSTATED)
             refuse("--lora-%s needs --lora RANK", lora->alpha ? "alpha" : "embeddings");
@@ -45,7 +50,6 @@ void lora_settle(Options *o, const Config *source, const Sources *sources) {
                    : text_of("use --lora %d", (int)round_up(lora->rank, 8)).text);
     if (!lora->alpha) lora->alpha = USUAL_ALPHA;
 
-    const char *need = need_of_embeddings(&o->work.config, source, sources);
     if (o->lora_embeddings == UNSTATED) {
         o->lora_embeddings = need ? YES : NO;
         o->work.why_embeddings = need ?: "nothing in this run needs them";

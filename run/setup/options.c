@@ -16,6 +16,7 @@ static const struct {
       .rope.theta = 5e5},
      3e-4},
     {{.sizes = {32, 4096, 32, 8, 0, 14336, 128256}, .norm_eps = 1e-5, .rope.theta = 5e5}, 3e-4},
+    {{.sizes = {80, 8192, 64, 8, 0, 28672, 128256}, .norm_eps = 1e-5, .rope.theta = 5e5}, 1.5e-4},
 };
 
 static double saved_number(const Options *o, const char *key) {
@@ -62,7 +63,9 @@ static const Card *card_named(const char *name) {
         if (!strcasecmp(card->name, name)) return card;
         if (card->name[0]) names = text_of("%s %s", names.text, card->name);
     }
-    refuse("--gpu takes one of%s, not '%s'", names.text, name);
+    refuse("--gpu takes one of%s, not '%s'; for another card, name the most similar one, and give "
+           "--memory with 95%% of its GiB less 2",
+           names.text, name);
 }
 
 // Slices are there for Ulysses, so with several to a shard, the default uses it as far as it can.
@@ -102,7 +105,6 @@ Options options_asked(const Resumed *resumed) {
     check_partners(&o);
     choose_backend(&o);
     w->ranks = o.plan.ranks ?: world.size;
-    if (w->split.fsdp == MAX_RANKS) w->split.fsdp = w->ranks; // --fsdp all
     if (!flag_given(&o, "lr")) w->schedule.lr = PRESETS[o.preset].lr;
     if (o.init && !flag_given(&o, "model")) o.preset = -1;
     parse_betas(w->schedule.betas, o.betas);
@@ -191,7 +193,7 @@ static Rope settle_rope(const Options *o, Rope own, const Pretrained *model) {
 // ---- What the model and the data decide ----
 
 // Windows must not cut the runs of any packed file.
-static int default_seq_len(const Sources *s) {
+static int length_multiple(const Sources *s) {
     int64_t multiple = 1;
     for (const Tokens *t = s->streams; t < s->streams + s->train_count + s->val_count; t++)
         for (const TokenFile *file = t->files; file < t->files + t->file_count; file++) {
@@ -202,7 +204,7 @@ static int default_seq_len(const Sources *s) {
                        "prepare all with one --pack",
                        file->path);
         }
-    return round_up(1024, multiple);
+    return multiple;
 }
 
 static void settle_doc_token(Options *o, const Tokens *lead) {
@@ -266,6 +268,25 @@ static void settle_split(Options *o) {
                split->doc_token, o->work.config.vocab, prepare_command());
 }
 
+// The default of --fsdp depends on the cards, and never on what is free, so a command keeps its
+// bits.
+static void settle_sharing(Options *o) {
+    Workload *w = &o->work;
+    Leeway *l = &w->leeway;
+    l->method_without_bitwise = flag_given(o, "attention") ? w->split.method : ATTENTION_RING;
+    l->fsdp = w->split.fsdp;
+    if (!l->fsdp && o->resumed && saved_number(o, "ranks") == w->ranks)
+        l->fsdp = MAX(saved_number(o, "fsdp"), 1);
+    l->ranks_per_host = world.host_size;
+    ranks_broadcast(&l->ranks_per_host, sizeof l->ranks_per_host);
+    if (o->plan.ranks) l->ranks_per_host = MIN(w->ranks, PLANNED_HOST);
+    if (o->plan.card)
+        l->card_bytes = o->plan.card->gib * GIB;
+    else if (backend.is_gpu && (w->ranks > 1 || o->plan.ranks))
+        l->card_bytes = devices_least_memory(o->timeout);
+    w->split.fsdp = fit_fsdp(*w);
+}
+
 double default_min_lr(int steps, double lr) { return steps > 1 ? lr / 10 : lr; }
 int default_warmup(int steps) { return MIN(steps / 10, 100); }
 
@@ -301,12 +322,18 @@ static void settle_schedule(Options *o, const Sources *sources) {
 const Options *options_settle(const Options *asked, const Sources *sources) {
     Options *o = host_alloc(1, sizeof *o);
     *o = *asked;
-    if (!flag_given(o, "seq-len")) o->work.split.seq_len = default_seq_len(sources);
+    int multiple = length_multiple(sources);
+    if (!flag_given(o, "seq-len")) o->work.split.seq_len = round_up(1024, multiple);
+    if (!o->resumed) o->work.leeway.length_multiple = multiple;
     settle_doc_token(o, sources->lead);
     settle_model(o, sources);
     // A second stage takes its windows in another order than the first did.
     if (!flag_given(o, "seed")) o->data.seed = sources->pretrained.next_seed;
     settle_split(o);
     settle_schedule(o, sources);
+    settle_sharing(o);
+    // Up to two may stay beyond --keep, and one more is being written.
+    int steps = o->work.schedule.steps;
+    o->plan.checkpoints = MIN(o->out.keep + 3, ceil_div(steps, o->save_every ?: 1));
     return o;
 }

@@ -19,6 +19,17 @@ typedef struct {
     int64_t seed; // of the windows' order, and also of new weights and of samples
 } DataFlags;
 
+// What would follow if a flag were changed. Advice must know that, to name only changes that work.
+typedef struct {
+    int fsdp;          // as it was asked for: 0 for the default, and MAX_RANKS for all
+    double card_bytes; // the whole memory of the smallest GPU, or 0
+    int ranks_per_host;
+    Method method_without_bitwise;
+    int length_multiple; // of --seq-len, or 0 if a resume has fixed that
+    bool may_adapt;      // --lora could be added
+    bool needs_embeddings, may_freeze_embeddings;
+} Leeway;
+
 // What is computed, and by how many ranks.
 typedef struct {
     Config config;
@@ -28,6 +39,7 @@ typedef struct {
     int kernels;                // the Kernels that are asked for
     bool recompute, offload;    // the least that the run gives up to save memory
     const char *why_embeddings; // the reason for config.lora.embeddings, be it yes or no
+    Leeway leeway;
 } Workload;
 
 typedef struct {
@@ -39,7 +51,8 @@ typedef struct {
     const char *gpu;  // or NULL
     const Card *card; // of that name
     bool json;
-    bool whole_run; // the number of steps was asked for, so their time is worth giving
+    bool whole_run;  // the number of steps was asked for, so their time is worth giving
+    int checkpoints; // the most that the run's folder holds at once
 } PlanFlags;
 
 typedef struct {

@@ -70,10 +70,16 @@ int64_t inputs_targets(Inputs *in, int64_t first, int count); // in these window
 // ---- fit.c: how a workload fits in memory. None of these is collective. ----
 
 #define GIB 0x1p30
+enum { PLANNED_HOST = 8 }; // the most ranks that a plan puts on one host
+
+// In bytes. The `most` are what the flags could raise the room to.
 typedef struct {
-    double device, host, both; // bytes for one rank: on its device, pinned, and the two together
+    double device, most_device; // for one rank
+    double host, most_host;     // that a host's ranks may pin together
+    double both;                // for one rank, on its device and pinned
     int ranks_per_host;
     const char *set_by; // the limit on the device's room, or NULL if that is what is free
+    bool host_by_flag;
 } Room;
 
 typedef struct {
@@ -82,10 +88,15 @@ typedef struct {
     bool fits;
 } Fit;
 
+int fit_fsdp(Workload work);               // what its leeway.fsdp comes to
 Fit fit_choose(Workload work, Room room);  // the first way that fits, or else the most frugal
 int fit_longest(Workload work, Room room); // --seq-len, or 0 if none fits
-Text fit_advice(Workload work, Room room);
-Text fit_text(Fit fit, Room room);
+
+// ---- advice.c: what to say of a workload that does not fit. Neither is collective. ----
+
+Text advice_need(Fit fit, Room room);
+// A sentence for each change that would make it fit, each after a space.
+Text advice_remedies(Workload work, Room room);
 
 // ---- devices.c ----
 
@@ -95,5 +106,6 @@ typedef struct {
     Kernels kernels; // likewise
 } Placement;
 
+double devices_least_memory(int timeout); // of any rank's GPU, whole; or 0 if one has none
 // Opens and connects the devices, and checks their kernels. Refuses a run that does not fit.
 Placement devices_open(const Options *o, const Split *split);

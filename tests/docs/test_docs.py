@@ -142,22 +142,19 @@ def test_the_formulas_for_a_split_match_the_plan(backend, b, ring, ulysses):
     for flags, formula in (("", layer), ("--recompute", kept), ("--memory 0", least)):
         plans = (plan(f"{flags} --layers {count}") for count in (2, 3))
         two, three = (p["memory_bytes"][0] + p["host_bytes"][0] for p in plans)
-        vectors = 4 * 2 * 256 * (backend == "emu")  # have a master on the device in any case
-        assert three - two - vectors == weights + value(formula) + 8 * (
-            names["P"] // 4096
-        )  # and the norm's
+        squares = 8 * (names["P"] // 4096)  # for the gradient's norm
+        assert three - two == weights + value(formula) + squares
 
 
-def test_the_plans_for_8b():
-    rows = re.findall(r"^\| `(--plan .*?)` \| (\d) \| (.*) \|$", page("docs/splitting.md"), re.M)
+def test_the_table_of_plans():
+    rows = re.findall(r"^\| `(--model .*?)` \| (\d) \| (.*) \|$", page("docs/splitting.md"), re.M)
     assert len(rows) >= 3
+    ways = ["fits", "recompute", "offload", "optimizer_on_host", "weights_on_host", "repeats_attention"]
     for flags, way, stated in rows:
-        flags += " --model 8b --attention ulysses --fsdp all --json"
-        plan = json.loads(train(flags).stdout)
+        plan = json.loads(train(f"{flags} --json").stdout)
         device, host = plan["memory_bytes"][0] / 2**30, sum(plan["host_bytes"]) / 2**30
         assert stated == f"{device:.1f} GiB | {host:,.0f} GiB | {plan['seconds_per_step']:,.0f} s"
-        steps = ["fits", "recompute", "offload", "optimizer_on_host", "repeats_attention"]
-        assert [plan[step] for step in steps] == [n < int(way) for n in range(5)]
+        assert plan["fits"] and max(n for n, name in enumerate(ways, 1) if plan[name]) == int(way)
 
 
 @pytest.mark.parametrize(

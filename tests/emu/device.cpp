@@ -76,8 +76,12 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     CUDA_CALL;
-    *properties = {"emulated GPU", emu::architecture() / 10, emu::architecture() % 10,
-                   (int)emu::setting("EMU_SMS", 1), emu::block_shared_limit()};
+    *properties = {"emulated GPU",
+                   emu::architecture() / 10,
+                   emu::architecture() % 10,
+                   (int)emu::setting("EMU_SMS", 1),
+                   emu::block_shared_limit(),
+                   emu::capacity()};
     return find_device(device);
 }
 

@@ -23,6 +23,7 @@ extern int current_device;
 extern cudaError_t lasting_error;      // once the device has failed, so does every call
 int architecture();                    // the compute capability, as in 86 or 90
 size_t block_shared_limit();           // in bytes, as GPUs of that capability have it
+size_t capacity();                     // of a device, in bytes
 cudaError_t report(cudaError_t error); // keeps it for cudaGetLastError
 inline cudaError_t report_failure() {
     return report(lasting_error ? lasting_error : cudaErrorLaunchFailure);

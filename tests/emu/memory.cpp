@@ -33,7 +33,7 @@ static struct Peaks {
     }
 } peaks;
 
-static size_t capacity() { return setting("EMU_MEMORY", 16LL << 30); }
+size_t capacity() { return setting("EMU_MEMORY", 16LL << 30); }
 
 char *map_guarded(size_t bytes) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;

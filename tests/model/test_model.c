@@ -363,7 +363,8 @@ static void test_random(void) {
         s.config.family = random_int(0, FAMILY_COUNT - 1);
         s.batch = s.request.dp * random_int(1, 2);
         int frugal = random_int(0, 2);
-        s.way = (Way){frugal > 0, frugal > 1, frugal > 1 && i % 3, frugal > 0 && i % 2, false};
+        s.way = (Way){frugal > 0, frugal > 1, frugal > 1 && i % 3,
+                      .repeats_attention = frugal > 0 && i % 2};
         s.validate = true;
         s.loss_rows = 8 * random_int(0, 2);
         split_case(s);
@@ -487,7 +488,7 @@ static void optimizer_case(FamilyName family, Schedule schedule) {
     config.family = family;
     Params p = params_describe(&config, (Group){.size = 1});
     Memory memory = {.allocate = true};
-    params_reserve(&p, &memory, &memory, false);
+    params_reserve(&p, &memory, &memory, &memory, false);
     double *w = random_weights(&p), *keeps_size = case_alloc(total(&p), sizeof *keeps_size);
     double *m = case_alloc(total(&p), sizeof *m), *v = case_alloc(total(&p), sizeof *v);
     set_weights(&p, w);
