@@ -113,8 +113,8 @@ def draw_memory(path: Path) -> None:
     axes, lengths = figure.subplots(), [2**n for n in range(12, 25)]
     plans = {
         "1 GPU": "--plan 1",
-        "8 GPUs, each with all the weights": "--plan 8",
-        "64 GPUs, each with all the weights": "--plan 64",
+        "8 GPUs, each with all the weights": "--plan 8 --fsdp 1",
+        "64 GPUs, each with all the weights": "--plan 64 --fsdp 1",
         "64 GPUs, with --fsdp all --recompute": "--plan 64 --fsdp all --recompute",
     }
     for (label, flags), colour in zip(plans.items(), RANK_COLOURS, strict=True):

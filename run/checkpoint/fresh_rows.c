@@ -63,20 +63,24 @@ json_t *fresh_rows_find(Pretrained *source, json_t *suspects) {
     return untrained;
 }
 
+// Rank 0 comes with the rows, and the others get room for them.
+static void write_rows(Params *params, const Tensor *t, FreshRows rows) {
+    if (!ranks_any(rows.mean)) return;
+    if (!rows.mean)
+        rows = (FreshRows){host_alloc(t->cols, sizeof(float)), host_alloc(t->rows, sizeof(bool))};
+    ranks_broadcast(rows.mean, t->cols * sizeof(float));
+    ranks_broadcast(rows.fresh, t->rows * sizeof(bool));
+    for (size_t id = 0; id < (size_t)t->rows; id++)
+        if (rows.fresh[id]) params_write(params, rows.mean, MASTER, t, id * t->cols, t->cols);
+    free(rows.mean);
+    free(rows.fresh);
+}
+
 void fresh_rows_write(Params *params, const Pretrained *source) {
-    for (const Tensor *t = params->tensors; t < params->tensors + params->tensor_count; t++)
-        for (int m = 0; m < COUNT(MATRICES); m++) {
-            FreshRows rows = source->fresh[m];
-            if (strcmp(t->name, MATRICES[m]) != 0 || !ranks_any(rows.mean)) continue;
-            if (!rows.mean)
-                rows = (FreshRows){host_alloc(t->cols, sizeof(float)),
-                                   host_alloc(t->rows, sizeof(bool))};
-            ranks_broadcast(rows.mean, t->cols * sizeof(float));
-            ranks_broadcast(rows.fresh, t->rows * sizeof(bool));
-            for (size_t id = 0; id < (size_t)t->rows; id++)
-                if (rows.fresh[id])
-                    params_write(params, rows.mean, MASTER, t, id * t->cols, t->cols);
-            free(rows.mean);
-            free(rows.fresh);
+    for (int m = 0; m < COUNT(MATRICES); m++)
+        for (const Tensor *t = params->tensors; t < params->tensors + params->tensor_count; t++) {
+            if (strcmp(t->name, MATRICES[m]) != 0) continue;
+            write_rows(params, t, source->fresh[m]);
+            break;
         }
 }

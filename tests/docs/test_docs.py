@@ -149,7 +149,14 @@ def test_the_formulas_for_a_split_match_the_plan(backend, b, ring, ulysses):
 def test_the_table_of_plans():
     rows = re.findall(r"^\| `(--model .*?)` \| (\d) \| (.*) \|$", page("docs/splitting.md"), re.M)
     assert len(rows) >= 3
-    ways = ["fits", "recompute", "offload", "optimizer_on_host", "weights_on_host", "repeats_attention"]
+    ways = [
+        "fits",
+        "recompute",
+        "offload",
+        "optimizer_on_host",
+        "weights_on_host",
+        "repeats_attention",
+    ]
     for flags, way, stated in rows:
         plan = json.loads(train(f"{flags} --json").stdout)
         device, host = plan["memory_bytes"][0] / 2**30, sum(plan["host_bytes"]) / 2**30
