@@ -49,7 +49,11 @@ static void try_splits(Text *list, const Workload *w, Room room) {
 
     plain.split.bitwise = (Bitwise){0};
     plain.split.method = w->leeway.method_without_bitwise;
-    add_remedy(list, w->split.bitwise.shards && would_fit(plain, room), "with --bitwise none");
+    // Without --bitwise, --ulysses-degree needs the method to be named.
+    bool name_method = w->split.ulysses_degree && plain.split.method == ATTENTION_RING;
+    if (name_method) plain.split.method = ATTENTION_HYBRID;
+    add_remedy(list, w->split.bitwise.shards && would_fit(plain, room),
+               name_method ? "with --bitwise none --attention hybrid" : "with --bitwise none");
 
     traded.split.method = ATTENTION_HYBRID;
     add_remedy(list, would_fit(traded, room), "with --attention hybrid");
@@ -83,8 +87,11 @@ Text advice_remedies(Workload w, Room room) {
                text_of("with --memory %.0f", device).text);
     bool by_flag = host * GIB <= room.most_host;
     add_remedy(&list, isfinite(host) && by_flag, text_of("with --host-memory %.0f", host).text);
-    add_remedy(&list, isfinite(host) && !by_flag,
-               text_of("on a host with %.0f GiB free", ceil(host / 0.9)).text);
+    // The flag is named too, since a smaller --host-memory would still hold on a larger host.
+    add_remedy(
+        &list, isfinite(host) && !by_flag,
+        text_of("with --host-memory %.0f on a host with %.0f GiB free", host, ceil(host / 0.9))
+            .text);
 
     int multiple = w.leeway.length_multiple;
     w.split.seq_len = multiple ? fit_longest(w, room) / multiple * multiple : 0;

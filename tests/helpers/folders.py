@@ -23,7 +23,9 @@ ENDLESS = "--steps 1000000 --warmup 3"
 
 
 def arrays(checkpoint):
-    return [(checkpoint / name).read_bytes() for name in ARRAYS]
+    adapter = checkpoint / "adapter_model.safetensors"
+    weights = adapter if adapter.exists() else checkpoint / ARRAYS[0]
+    return [weights.read_bytes(), *((checkpoint / name).read_bytes() for name in ARRAYS[1:])]
 
 
 def curve(folder):

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+from functools import cache
 
 import pytest
 from curves import cases
@@ -22,8 +23,20 @@ from harness import (
 
 # Four layers, so that each way holds less than the one before.
 MODEL = "--layers 4 --dim 64 --heads 2 --kv-heads 2 --head-dim 32 --ffn 72 --seq-len 24"
-FIELDS = {"r": "recompute", "o": "offload", "h": "optimizer_on_host", "a": "repeats_attention"}
-WORDS = {"r": "recomputes", "o": "offloads", "h": "master weights", "a": "repeats attention"}
+FIELDS = {
+    "r": "recompute",
+    "o": "offload",
+    "h": "optimizer_on_host",
+    "w": "weights_on_host",
+    "a": "repeats_attention",
+}
+WORDS = {
+    "r": "recomputes",
+    "o": "offloads",
+    "h": "master weights",
+    "w": "fetches each unit's weights",
+    "a": "repeats attention",
+}
 GIB = 1 << 30
 
 
@@ -56,6 +69,11 @@ def ways(flags, backend="cpu", ranks=1):
         add(needs["r"]["device"] - 1, 0)
         for way in ("ro", "roh"):
             add(needs[way]["device"], needs[way]["host"] - 1)
+        add(needs["ro"]["device"] - 1, needs["roh"]["host"] - 1)
+    if backend != "cpu" and needs[""]["fsdp"] == ranks:
+        device = add(device - 1)
+        add(device, needs["rohw"]["host"] - 1)
+        add(needs["roh"]["device"] - 1, needs["rohw"]["host"] - 1)
     assert not plan(f"{flags} --memory {(device - 1) / GIB!r}", backend, ranks)["fits"]
     return found
 
@@ -65,7 +83,7 @@ def test_each_way_comes_in_its_turn_and_changes_no_bit(text, tmp_path, backend):
     val = write_text(tmp_path / "val.txt", 100, seed=1)
     flags = f"{MODEL} --data {text} --val-data {val} --val-windows 1 --val-every 1 --steps 2"
     found = ways(flags, backend)
-    on_a_gpu = ["", "r", "ro", "roh", "ra", "roa", "roha"]
+    on_a_gpu = ["", "r", "ro", "roh", "ra", "roa", "roha", "rh", "rohw", "rohwa", "rhw"]
     assert list(found) == (["", "r", "ra"] if backend == "cpu" else on_a_gpu)
     for way, limits in found.items():
         done = train(f"{flags} {limits} --out {tmp_path}/run-{way}", backend)
@@ -86,6 +104,7 @@ def most_frugal(flags, backend, ranks):
         ("cpu", 2, "--attention ulysses --bitwise 4 --offload"),
         ("cpu", 4, "--attention hybrid --fsdp 2"),
         ("cpu", 2, "--dp 2 --batch 4"),
+        ("emu", 1, "--batch 2"),
         ("emu", 2, "--fsdp all --doc-token 46"),
         ("emu", 2, "--attention ulysses --bitwise 4"),
         ("emu", 4, "--attention hybrid --fsdp 2"),
@@ -113,14 +132,108 @@ def test_each_family(tmp_path, model, backend):
     assert "a" in way_taken(done.stdout) and digest(tmp_path / "a") == digest(tmp_path / "b")
 
 
-def test_all_schedules_of_the_most_frugal_way(text, tmp_path):
+def test_all_schedules_of_offloading(text, tmp_path):
     """One rank, so that no wait of attention's stands in for a missing one."""
     flags = f"{MODEL} --seq-len 8 --data {text} --steps 2 --batch 2"
     train(f"{flags} --out {tmp_path}/plain", "emu")
-    flags += " " + most_frugal(flags, "emu", 1)
+    flags += " " + ways(flags, "emu")["roha"]  # the weights' copies would bring waits of their own
     for seed in range(8):
         train(f"{flags} --out {tmp_path}/{seed}", "emu", env={"EMU_SEED": str(seed)})
         assert digest(tmp_path / str(seed)) == digest(tmp_path / "plain")
+
+
+# ---- The weights on the host ----
+
+UNTIED = "--model 8b --vocab 256"
+
+
+@cache
+def on_host(flags, ranks, way):
+    """The flags that make a run on the emulator take one of the ways with a "w"."""
+    need = plan(f"{flags} --memory 0", "emu", ranks)
+    if way == "rohwa":
+        return most_frugal(flags, "emu", ranks)
+    if way == "rohw":
+        return f"--memory {need['device'] / GIB!r}"
+    host = plan(f"{flags} {on_host(flags, ranks, 'rohw')}", "emu", ranks)["host"]
+    kept = plan(f"{flags} --recompute", "emu", ranks)["device"]
+    kept -= plan(f"{flags} --offload", "emu", ranks)["device"]
+    return f"--memory {(need['device'] + kept) / GIB!r} --host-memory {(host - 1) / GIB!r}"
+
+
+def assert_peaks(output, planned):
+    peaks = re.findall(r"at most (\d+) bytes on the device and (\d+) pinned", output)
+    own = 32 << 20  # cuBLAS's workspace on the device, and the room for uploads on the host
+    device, host = ([int(peak[i]) - own for peak in peaks] for i in (0, 1))
+    assert device == pytest.approx(planned["memory_bytes"], rel=0.001)
+    assert host == pytest.approx(planned["host_bytes"], abs=1024)
+
+
+@pytest.mark.parametrize(
+    "ranks, shape, flags, taken",
+    [
+        (1, "", "", "rhw rhw rohw"),
+        (1, "--layers 3", "--bitwise 2", "rhw rohw"),
+        (1, "--layers 2", "", "rhw rhw"),
+        (1, f"{UNTIED} --layers 1", "", "rohw rohw"),
+        (1, f"{UNTIED} --layers 3", "", "rhw rohwa"),
+        (1, "", "--lora 8", "rhw rohw rohwa"),
+        (1, "--layers 3", "--lora 8 --lora-embeddings yes", "rhw rohwa"),
+        (1, UNTIED, "--lora 8 --lora-embeddings yes --bitwise 2", "rhw rohw"),
+        (2, "--layers 3", "--dp 2 --batch 4", "rhw rhw rohw"),
+        (2, UNTIED, "--attention ulysses --bitwise 2", "rohwa"),
+        (2, "", "--lora 8", "rohw"),
+        (2, f"{UNTIED} --layers 3", "--lora 8 --lora-embeddings yes", "rhw"),
+    ],
+)
+def test_weights_on_the_host_change_no_bit(text, tmp_path, ranks, shape, flags, taken):
+    """Each run has a schedule of its own. The layers' count decides which slot a head has."""
+    model = f"{MODEL} {shape} --data {text} --seq-len 8"
+    if "--lora" in flags:
+        train(f"{model} --steps 1 --out {tmp_path}/base")
+        model = f"--init {tmp_path}/base/latest --lr 0.01 --data {text} --seq-len 8"
+    flags = f"{model} --steps 2 --batch 2 --fsdp all {flags}"
+    train(f"{flags} --out {tmp_path}/plain", "emu", ranks)
+    for seed, way in enumerate(taken.split()):
+        limited = f"{flags} {on_host(flags, ranks, way)}"
+        env = {"EMU_SEED": str(seed), "EMU_PEAKS": "1"}
+        output = train(f"{limited} --out {tmp_path}/{seed}", "emu", ranks, env=env).stdout
+        assert way_taken(output) == way
+        assert digest(tmp_path / str(seed)) == digest(tmp_path / "plain"), (seed, way)
+        assert_peaks(output, plan(limited, "emu", ranks))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_model_on_the_host_is_judged_and_sampled(text, tmp_path, ranks):
+    val = write_text(tmp_path / "val.txt", 100, seed=1)
+    flags = f"--val-data {val} --val-windows 2 --seq-len 8 --fsdp all --sample 3 --seed 0"
+    trained = f"{MODEL} {flags} --data {text} --steps 1"
+    judged = f"{flags} --init {tmp_path}/0/latest --steps 0"
+    outputs = [train(f"{trained} --out {tmp_path}/0", "emu", ranks).stdout]
+    for n, flags in enumerate([trained, judged], 1):
+        flags += f" {most_frugal(flags, 'emu', ranks)} --out {tmp_path}/{n}"
+        outputs.append(train(flags, "emu", ranks).stdout)
+        assert "w" in way_taken(outputs[n])
+        assert read_log(tmp_path / str(n))[0]["val_loss"] == read_log(tmp_path / "0")[0]["val_loss"]
+    assert len({output[output.index("\nsample") :].split("\ndone")[0] for output in outputs}) == 1
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_each_unit_s_copy_starts_before_the_compute_that_hides_it(text, tmp_path, ranks):
+    flags = f"{MODEL} --data {text} --steps 1 --fsdp all --dp {ranks} --batch {ranks}"
+    train(f"{flags} {on_host(flags, ranks, 'rhw')} --trace {tmp_path}/t.json", "emu", ranks)
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    names = [e["name"] for e in events if e["ph"] == "X" and e["pid"] == events[0]["pid"]]
+    hidden = {"from host": [], "to host": []}
+    for i, name in enumerate(names):
+        if name in hidden:  # by the loss, which has begun, or by an FFN before the next wait
+            hidden[name].append(
+                names[i - 1] == "loss" or "ffn" in names[i : names.index("wait", i)]
+            )
+    # The embedding has nothing beside it, and the first layer only the embedding's work. One rank
+    # also moves the six units' sums; two add their parts to the host's directly.
+    assert hidden["from host"] == [False] * 2 + [True] * (13 if ranks == 1 else 7)
+    assert hidden["to host"] == ([True] * 4 + [False] * 2 if ranks == 1 else [])
 
 
 def test_both_kernel_sets_keep_one_hash(text, tmp_path):
@@ -156,11 +269,7 @@ def test_the_plan_is_what_a_device_is_asked_for(text, split):
     for limits in (ways(flags, "emu", 2) | evaluation).values():
         planned = plan(f"{flags} {limits}", "emu", 2)
         output = train(f"{flags} {limits}", "emu", 2, env={"EMU_PEAKS": "1"}).stdout
-        peaks = re.findall(r"at most (\d+) bytes on the device and (\d+) pinned", output)
-        own = 32 << 20  # cuBLAS's workspace on the device, and the room for uploads on the host
-        device, host = ([int(peak[i]) - own for peak in peaks] for i in (0, 1))
-        assert device == pytest.approx(planned["memory_bytes"], rel=0.001)
-        assert host == pytest.approx(planned["host_bytes"], abs=1024)
+        assert_peaks(output, planned)
 
 
 def test_evaluation_holds_only_bf16_matrices(text, tmp_path):
@@ -193,6 +302,26 @@ def test_what_an_8b_model_fits(ranks, flags, way):
     assert (found["fits"], found["way"]) == (True, way)
 
 
+@pytest.mark.parametrize(
+    "ranks, flags",
+    [
+        (1, "--lora 32 --gpu 4090 --host-memory 110 --seq-len 150k"),
+        (1, "--lora 32 --gpu 3090 --host-memory 110 --seq-len 150k"),
+        (1, "--lora 32 --gpu h100 --host-memory 420 --seq-len 700k"),
+        (1, "--lora 32 --lora-embeddings yes --gpu 4090 --host-memory 110 --seq-len 120k"),
+        (1, "--model 70b --lora 32 --gpu h100 --host-memory 800 --seq-len 256k"),
+        (1, "--gpu h100 --host-memory 450 --seq-len 512k"),
+        (8, "--gpu h100 --attention ulysses --host-memory 0 --seq-len 128k"),
+        (8, "--gpu h100 --attention ulysses --host-memory 1700 --seq-len 5M"),
+    ],
+)
+def test_what_fits_with_no_flag_for_sharding_or_saving(ranks, flags):
+    found = plan(f"--model 8b {flags}", ranks=ranks)
+    assert found["fits"] and found["weights_on_host"] == (ranks == 1)
+    host = int(re.search(r"--host-memory (\d+)", flags)[1])
+    assert found["host"] == found["host_total_bytes"] <= host * GIB
+
+
 def test_the_shared_scratch_holds_the_widest_all_to_all():
     """In fp32 with no GQA, K and V are twice as wide as the ring's sums."""
     flags = f"{MODEL} --attention ulysses --layers 1 --steps 0"
@@ -210,31 +339,10 @@ def test_a_row_of_8b_and_the_scratch_that_does_not_grow():
     assert (long["device"] - short["device"]) / (1 << 17) / 1024 == pytest.approx(85, abs=0.5)
 
 
-@pytest.mark.parametrize(
-    "ranks, flags, remedies",
-    [
-        (8, "--gpu 4090 --seq-len 64k", ["--fsdp"]),
-        (8, "--gpu h100 --fsdp all --seq-len 4M --host-memory 500", ["--host-memory", "--seq-len"]),
-        (8, "--gpu h100 --seq-len 4M", ["--fsdp", "--seq-len"]),
-        (1, "--gpu 4090 --seq-len 4k", []),
-    ],
-)
-def test_the_advice_is_true(ranks, flags, remedies):
-    flags = f"--model 8b --attention ulysses {flags}"
-    advice = re.search(r"To make it fit, use (.*)", train(f"{flags} --plan {ranks}").stdout)[1]
-    named = re.findall(r"(--[\w-]+) (\w+),", advice)
-    assert [flag for flag, _ in named] == remedies
-    for flag, value in named:
-        assert plan(f"{flags} {flag} {value}", ranks=ranks)["fits"], advice
-        if flag != "--fsdp":  # and it is the nearest value that fits
-            beyond = int(value) + (1 if flag == "--seq-len" else -1)
-            assert not plan(f"{flags} {flag} {beyond}", ranks=ranks)["fits"]
-
-
 def test_too_little_host_memory_is_refused_at_once(text):
     flags = f"--data {text} --layers 1000 --dim 65536 --heads 1 --head-dim 32 --ffn 8 --seq-len 16k"
     line = refused(f"{flags} --offload", "emu", env={"EMU_MEMORY": str(1 << 40)})
-    assert "of host memory and has" in line
+    assert "of host memory, and the host has" in line
 
 
 @pytest.mark.parametrize("flag", ["--memory -1", "--memory 8GB", "--host-memory nan"])

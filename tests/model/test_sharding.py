@@ -3,13 +3,17 @@
 import json
 import os
 import shutil
+import subprocess
 
 import pytest
 from curves import follows_the_curve
 from folders import assert_same_run, digest, kill_and_resume, names, resume_on_a_full_disk
 from harness import (
     BACKENDS,
+    BUILD,
     CUDA_SOURCE,
+    ENV,
+    MPIRUN,
     ROOT,
     SMALL,
     error_line,
@@ -148,6 +152,47 @@ def test_transfers_and_copies_start_before_the_compute_that_hides_them(text, tmp
 @pytest.mark.parametrize("flags", ["--fsdp 3", "--fsdp 0", "--fsdp two", "--fsdp 1.5"])
 def test_a_group_divides_the_ranks(text, flags):
     assert "--fsdp" in refused(f"{SMALL} --data {text} {flags}", ranks=2)
+
+
+# ---- The default group ----
+
+
+@pytest.mark.parametrize(
+    "flags, group",
+    [
+        ("--plan 8 --model 8b", 1),  # on the CPU
+        ("--plan 8 --model 135m --gpu 4090", 1),
+        ("--plan 16 --model 1b --gpu h100", 8),  # 20.7 GiB is just over a quarter
+        ("--plan 16 --model 1b --gpu h200", 1),
+        ("--plan 64 --model 8b --gpu h100", 8),  # which it would not be with the slots
+        ("--plan 64 --model 8b --gpu h100 --memory 10 --offload", 8),
+        ("--plan 64 --model 8b --gpu 4090", 64),
+        ("--plan 12 --model 1b --gpu h100", 12),
+        ("--plan 8 --model 8b --gpu h100 --lora 32", 1),
+        ("--plan 8 --model 8b --gpu h100 --fsdp 2", 2),
+    ],
+)
+def test_the_default_group_of_a_plan(flags, group):
+    assert json.loads(train(f"{flags} --json").stdout)["fsdp"] == group
+
+
+def test_the_smallest_card_sets_the_group_and_a_resume_keeps_it(text, tmp_path):
+    """The weights, gradients and optimizer take 12 MiB, and cuBLAS 32."""
+    flags = f"{DEEP} --ffn 1152 --seq-len 2 --data {text} --steps 2 --resume"
+    small, large = 46 << 20, 60 << 20
+
+    def group(name, cards, more):
+        program = [str(BUILD / "emu/train"), *f"{flags} --out {tmp_path}/{name} {more}".split()]
+        first, second = (["-np", "1", "env", f"EMU_MEMORY={card}", *program] for card in cards)
+        argv = [*MPIRUN, *first, ":", *second]
+        done = subprocess.run(argv, env=ENV, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, done.stderr
+        return json.loads((tmp_path / name / "latest/state.json").read_text())["settings"]["fsdp"]
+
+    assert group("unequal", (large, small), "--stop-after 1") == 2
+    assert group("unequal", (large, large), "") == 2
+    assert group("large", (large, large), "--stop-after 1") == 1
+    assert group("large", (small, small), "") == 1
 
 
 # ---- Failures ----

@@ -169,17 +169,9 @@ def test_a_plan_refuses_kernels_that_the_card_cannot_run():
 @pytest.mark.parametrize(
     "flags, ranks, words",
     [
-        (
-            "--layers 1000 --dim 65536 --head-dim 64 --ffn 65536",
-            1,
-            "use a smaller model; more ranks with --fsdp all",
-        ),
-        (
-            "--layers 1000 --ffn 1000000 --dim 2 --heads 1 --seq-len 16k",
-            2,
-            "more ranks with --fsdp",
-        ),
-        ("--memory 0.02", 1, "by --memory; use --seq-len "),
+        ("--layers 1000 --dim 65536 --head-dim 64 --ffn 65536", 1, "bytes). --plan shows"),
+        ("--layers 1000 --ffn 1000000 --dim 2 --heads 1 --seq-len 16k", 2, "--plan shows"),
+        ("--memory 0.02", 1, "by --memory. It would fit with --memory 1. It would fit with --seq"),
     ],
 )
 def test_a_run_that_cannot_fit_is_refused(text, flags, ranks, words):
@@ -191,3 +183,73 @@ def test_the_plan_is_of_the_first_window(tmp_path):
     (tmp_path / "d.txt").write_bytes(b"a" * 8 + b"." * 800)
     flags = f"--plan 2 --seq-len 8 --data {tmp_path}/d.txt --doc-token 46"
     assert plan(flags)["pairs"] == [18, 18]
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "zigzag", "striped"])
+def test_a_thousand_ranks(layout):
+    ranks, tokens = 1024, 1 << 24
+    rows = tokens // ranks
+    found = plan(f"--plan {ranks} --seq-len 16M --layout {layout}")
+    triangle, mean = rows * (rows + 1) // 2, tokens * (tokens + 1) // 2 // ranks
+    pairs, elapsed = {
+        "contiguous": ([triangle + r * rows**2 for r in range(ranks)], triangle + 1023 * rows**2),
+        "zigzag": ([mean] * ranks, mean),
+        "striped": (
+            [ranks * (triangle - rows) + (r + 1) * rows for r in range(ranks)],
+            ranks * triangle,
+        ),
+    }[layout]
+    assert found["pairs"] == pairs and found["imbalance"] == pytest.approx(elapsed / mean)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "striped"])
+def test_pairs_of_the_other_layouts(tmp_path, layout):
+    data = write_documents(tmp_path / "d.txt", 300, 20, 1)
+    pairs = [[0] * 5 for _ in range(5)]  # [rank][step]
+    owner = [p % 5 if layout == "striped" else p // 20 for p in range(98)]
+    for query in range(98):
+        for key in range(max(data.rfind(46, 0, query + 1), 0), query + 1):
+            pairs[owner[query]][(owner[query] - owner[key]) % 5] += 1
+    flags = f"--plan 5 --seq-len 98 --data {tmp_path}/d.txt --doc-token 46 --no-shuffle"
+    found = plan(f"{flags} --layout {layout}")
+    assert found["pairs"] == list(map(sum, pairs))
+    slowest = sum(map(max, zip(*pairs, strict=True)))
+    assert found["imbalance"] == pytest.approx(slowest / (sum(found["pairs"]) / 5))
+
+
+def test_sources_are_weighed_by_their_shares_in_any_order(tmp_path):
+    (tmp_path / "long.txt").write_bytes(b"a" * 800)  # 18 pairs for each rank
+    (tmp_path / "short.txt").write_bytes(b"." * 800)  # 4
+    long, short = f"--data {tmp_path}/long.txt", f"--data {tmp_path}/short.txt"
+    for data in (f"{long} {short} --mix 6,1", f"{short} {long} --mix 1,6"):
+        assert plan(f"--plan 2 --seq-len 8 --doc-token 46 {data}")["pairs"] == [16, 16]
+
+
+@pytest.mark.parametrize("adapters", ["", "--lora 8", "--lora 8 --lora-embeddings yes"])
+def test_the_disk_that_a_checkpoint_takes(text, tmp_path, adapters):
+    flags = f"--init {REFERENCE}/llama {adapters} --data {text} --seq-len 8 --steps 2"
+    flags += f" --lr 0.01 --save-every 1 --out {tmp_path}"
+    found = plan(f"{flags} --plan 1")
+    train(flags)
+    paths = [*tmp_path.glob("step-2/*.safetensors"), *tmp_path.glob("step-2/adamw.*")]
+    files = [path.read_bytes() for path in paths]
+    stored = sum(len(file) - 8 - int.from_bytes(file[:8], "little") for file in files)
+    assert (found["checkpoint_bytes"], found["folder_bytes"]) == (stored, 2 * stored)
+
+
+def test_70b_has_llama_s_parameters():
+    assert plan("--plan 1 --model 70b --gpu 3090")["checkpoint_bytes"] == 12 * 70_553_706_496
+
+
+def test_each_host_s_total():
+    flags = "--plan 16 --model 8b --gpu h100 --attention hybrid --seq-len 2M --offload"
+    found = plan(flags)
+    assert found["host_total_bytes"] == 8 * found["host_bytes"][0] > 0
+    assert f"{found['host_total_bytes'] / 2**30:.0f} GiB on each host of 8" in train(flags).stdout
+
+
+def test_the_advice_for_an_unknown_card():
+    flags = "--plan 1 --model 8b --lora 32 --seq-len 32k"
+    assert "give --memory with 95% of its GiB less 2" in refused(f"{flags} --gpu 4080")
+    found = plan(f"{flags} --gpu 4090 --memory {0.95 * 16 - 2}")
+    assert found["fits"] and found["memory_bytes"][0] < 13.2 * 2**30
