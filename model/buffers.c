@@ -146,6 +146,6 @@ Footprint footprint_of(const Config *config, Split split, Way way) {
     model_reserve_state(&m, &state, &pinned);
     model_reserve_work(&m, &work, &pinned);
     params_free(&m.params);
-    return (Footprint){state.bytes + work.bytes, pinned.bytes, state.bytes, m.params.slot_bytes,
+    return (Footprint){state.bytes + work.bytes, pinned.bytes, state.bytes, m.params.own_bytes,
                        attention_bytes_sent(&m.attention)};
 }

@@ -44,6 +44,7 @@ static void take_state(Unit *u, bool vectors, Memory *memory, Memory *for_optimi
 void params_reserve(Params *p, Memory *memory, Memory *for_weights, Memory *for_optimizer,
                     bool exact) {
     size_t slot = 0, trained_slot = 0;
+    double before = memory->bytes;
     for (int i = 0; i < p->unit_count; i++) {
         Unit *u = &p->units[i];
         if (!for_optimizer) u->trained = false;
@@ -54,10 +55,9 @@ void params_reserve(Params *p, Memory *memory, Memory *for_weights, Memory *for_
         if (needs_slot(u)) slot = MAX(slot, p->group.size * u->part);
         if (needs_slot(u) && u->trained) trained_slot = MAX(trained_slot, p->group.size * u->part);
     }
-    double before = memory->bytes;
+    p->own_bytes = memory->bytes - before;
     for (int i = 0; i < COUNT(p->slots); i++)
         take_weights(&p->slots[i], memory, slot, trained_slot, exact);
-    p->slot_bytes = memory->bytes - before;
     if (backend.is_gpu && !p->units[FIRST_LAYER].trained) TAKE(memory, p->staging, PIECE, 1);
 }
 

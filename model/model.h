@@ -44,7 +44,7 @@ typedef struct {
 typedef struct {
     double total, host; // on the device, and pinned beside it
     double state;       // of the total: weights, gradients and optimizer
-    double slots;       // of that state
+    double share;       // of that state: this rank's own, without the slots
     double sent;        // by attention, in one layer's forward pass
 } Footprint;
 

@@ -67,10 +67,10 @@ typedef struct {
     size_t unpadded_count, trained_count, blocks;
 
     Group group;
+    double own_bytes; // of the units' own arrays, as far as they are on the device
     Arrays slots[2];
-    double slot_bytes; // of both
-    int in_slot[2];    // the unit whose weights are there, or NO_UNIT
-    float *staging;    // [PIECE] on a GPU, for weights that have no master
+    int in_slot[2]; // the unit whose weights are there, or NO_UNIT
+    float *staging; // [PIECE] on a GPU, for weights that have no master
 } Params;
 
 static inline Unit *unit_of(const Params *p, int unit) {

@@ -75,10 +75,10 @@ static Room measure_room(const Options *o, const Device *device) {
     Room *all = ranks_gather(&room, sizeof room, ALL_HOSTS);
     for (const Room *r = all; r < all + world.size; r++) {
         room.device = fmin(room.device, r->device);
+        room.most_host = fmin(room.most_host, r->most_host);
         room.most_device = fmin(room.most_device, r->most_device);
         if (r->host / r->ranks_per_host <= room.host / room.ranks_per_host) {
             room.host = r->host;
-            room.most_host = r->most_host;
             room.ranks_per_host = r->ranks_per_host;
         }
         room.both = fmin(room.both, r->both);

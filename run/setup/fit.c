@@ -44,8 +44,7 @@ int fit_fsdp(Workload w) {
     for (int i = 0; i < COUNT(groups); i++) {
         if (w.ranks % groups[i]) continue;
         w.split.fsdp = groups[i];
-        Footprint need = try_way(&w, WAYS[0]).need;
-        if (need.state - need.slots <= w.leeway.card_bytes / 4) return groups[i];
+        if (try_way(&w, WAYS[0]).need.share <= w.leeway.card_bytes / 4) return groups[i];
     }
     return w.ranks;
 }
