@@ -2,7 +2,7 @@
 #                            and ./train_mini
 # make BACKEND=cpu|cuda|emu  build/BACKEND/train; emu runs the CUDA source on the host, for tests
 # make install | dist | mutants | clean      docs/install.md lists the variables
-VERSION := 0.2.0
+VERSION := 0.3.0
 
 PREFIX    ?= /usr/local
 CFLAGS    ?= -O3 -g

@@ -26,7 +26,7 @@ static Step train_step(Run *r, int64_t first) {
         model_forward(m, inputs_window(in, in->data, first + i), true);
         model_loss(m, 1.0 / MAX(targets, 1), true);
         model_backward(m);
-        Flops work_done = model_flops(m, m->attention.pairs);
+        Flops work_done = model_flops(m, model_pairs(m));
         flops += work_done.forward + work_done.backward;
     }
     Totals totals = gradients_reduce(&m->grads); // waits for the all-reduce

@@ -23,7 +23,7 @@ void attention_reserve(Attention *a, const Split *split, Heads h, bool backward,
 }
 
 // Uses the schedules' own transfers, on shards of a few bytes, so that it cannot miss a peer.
-void attention_connect(const Split *split) {
+void attention_connect(const Split *split, int sliding_window) {
     enum { BYTES = 32 };
     int pieces = MAX(split->ulysses.size, split->held_shards + 1);
     Memory memory = {.allocate = true};
@@ -39,23 +39,11 @@ void attention_connect(const Split *split) {
     Exchange hop = conveyor_hop(&shards, 0);
     if (split->ring.size > 1) comm_start(&hop, 1);
     comm_wait();
-    conveyor_send_home(&shards, home, scratch);
+    conveyor_send_home(&shards, layout_steps(&split->layout, sliding_window), home, scratch);
     comm_wait();
     char arrived;
     device_download(&arrived, home, 1);
     memory_release(&memory);
-}
-
-void attention_set_mask(Attention *a, const int *tokens) {
-    const Split *split = a->split;
-    if (a->pairs && split->doc_token == NO_DOCUMENTS) return; // it is the same every time
-    int *starts = host_alloc(split->layout.seq_len, sizeof *starts);
-    find_starts(starts, tokens, split->layout.seq_len, split->doc_token, split->sliding_window);
-    ring_set_mask(&a->ring, starts);
-    a->pairs = 0;
-    for (int query = 0; query < split->layout.seq_len; query++)
-        a->pairs += query + 1 - starts[query];
-    free(starts);
 }
 
 void attention_scatter(Attention *a, real *q, real *kv) {
@@ -63,25 +51,26 @@ void attention_scatter(Attention *a, real *q, real *kv) {
     ulysses_to_heads(a->split, kv, a->scratch, kv_bytes(a));
 }
 
-void attention_forward(Attention *a, real *out, float *lse, const real *q, const real *kv) {
-    ring_forward(&a->ring, out, lse, q, kv);
+void attention_forward(Attention *a, const Mask *mask, real *out, float *lse, const real *q,
+                       const real *kv) {
+    ring_forward(&a->ring, mask, out, lse, q, kv);
     ulysses_to_tokens(a->split, out, a->scratch, q_bytes(a));
 }
 
-void attention_backward(Attention *a, real *dq, real *dkv, real *dout, const real *out,
-                        const float *lse, const real *q, const real *kv) {
+void attention_backward(Attention *a, const Mask *mask, real *dq, real *dkv, real *dout,
+                        const real *out, const float *lse, const real *q, const real *kv) {
     // The output matters only through delta, which is head_dim times smaller to send.
     flash_delta(a->delta, dout, out, (size_t)a->split->rows * a->h.heads, a->h.head_dim);
     ulysses_to_heads(a->split, a->delta, a->scratch, a->h.heads * sizeof(float));
     ulysses_to_heads(a->split, dout, a->scratch, q_bytes(a));
-    ring_backward(&a->ring, dq, dkv, dout, lse, a->delta, q, kv);
+    ring_backward(&a->ring, mask, dq, dkv, dout, lse, a->delta, q, kv);
     ulysses_to_tokens(a->split, dq, a->scratch, q_bytes(a));
     ulysses_to_tokens(a->split, dkv, a->scratch, kv_bytes(a));
 }
 
-double attention_bytes_sent(const Attention *a) {
+double attention_bytes_sent(const Attention *a, const Mask *mask) {
     const Split *s = a->split;
-    int u = s->ulysses.size, passes = s->ring.size > 1 ? s->layout.steps - 1 : 0;
+    int u = s->ulysses.size, passes = s->ring.size > 1 ? mask->steps - 1 : 0;
     size_t all_to_all_row = (2 * q_bytes(a) + kv_bytes(a)) / u, ring_row = kv_bytes(a) / u;
     return (double)(u - 1) * s->rows * all_to_all_row +
            (double)passes * s->layout.shard_rows * ring_row;

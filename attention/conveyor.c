@@ -18,10 +18,10 @@ Exchange conveyor_hop(const Conveyor *c, int step) {
 }
 
 // Under a sliding window the ring stops early, so the owner is not always the next rank.
-void conveyor_send_home(const Conveyor *sums, real *dkv, real *scratch) {
+void conveyor_send_home(const Conveyor *sums, int steps, real *dkv, real *scratch) {
     const Split *split = sums->split;
     Group g = split->ring;
-    int n = split->held_shards, last = split->layout.steps - 1;
+    int n = split->held_shards, last = steps - 1;
     size_t size = sums->bytes / sizeof(float);
     Exchange hops[MAX(n, 1)];
     for (int j = 0; j < n; j++) {

@@ -21,6 +21,6 @@ void *conveyor_shard(const Conveyor *c, int j, int step); // this rank's j-th, a
 // The transfer that turns the shards of `step` into those of step + 1.
 Exchange conveyor_hop(const Conveyor *c, int step);
 
-// Rounds the finished fp32 sums, and starts to send each to the rank that owns its keys, where it
-// lands in dkv. `scratch` has room for held_shards of them.
-void conveyor_send_home(const Conveyor *sums, real *dkv, real *scratch);
+// After that many steps, rounds the finished fp32 sums, and starts to send each to the rank that
+// owns its keys, where it lands in dkv. `scratch` has room for held_shards of them.
+void conveyor_send_home(const Conveyor *sums, int steps, real *dkv, real *scratch);

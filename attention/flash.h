@@ -35,8 +35,9 @@ bool flash_use_hopper(bool asked);
 void flash_forward(float *out, float *lse, Block block);
 
 // The backward pass takes a piece of the block's keys at a time, so that head_dkv stays small.
+enum { KEY_MULTIPLE = 128 };
 typedef struct {
-    Span keys;        // the piece; it starts at a multiple of 128, and ends at one or at `rows`
+    Span keys;        // the piece; it starts at a KEY_MULTIPLE, and ends at one or at `rows`
     float *dq;        // [rows][heads][head_dim], which gains the piece's terms
     float *head_dkv;  // [keys][heads][2][head_dim], for each query head's terms of dK and dV
     const real *dout; // [rows][heads][head_dim]

@@ -21,6 +21,13 @@ int layout_rows_before(const Layout *layout, int shard, int64_t position) {
     return lap * chunk + MAX(0, MIN(into_chunk, chunk));
 }
 
+// A sliding window lets the ring stop early. Not under zigzag, though, where the positions just
+// before a shard's belong to the ranks on both sides of it.
+int layout_steps(const Layout *layout, int sliding_window) {
+    if (!sliding_window || layout->snake) return layout->shards;
+    return MIN(layout->shards, 1 + ceil_div(sliding_window - 1, layout->chunk));
+}
+
 void find_starts(int *starts, const int *tokens, int seq_len, int doc_token, int sliding_window) {
     for (int position = 0, start = 0; position < seq_len; position++) {
         bool opens = token_id(tokens[position]) == doc_token || tokens[position] < -OPENS_PROMPT;

@@ -13,7 +13,6 @@ typedef struct {
     int chunk;
     bool snake;     // deal every other round of chunks backwards, as zigzag does
     int shard_rows; // the same for every shard, padding included
-    int steps; // of the ring: a shard's queries see keys in itself and steps - 1 shards before it
 } Layout;
 
 // The keys of one shard that a query may see: rows lo to hi - 1.
@@ -24,6 +23,10 @@ typedef struct {
 int64_t layout_position(const Layout *layout, int shard, int row);
 int layout_owner(const Layout *layout, int64_t position);                  // its shard
 int layout_rows_before(const Layout *layout, int shard, int64_t position); // of that shard
+
+// Of the ring: a shard's queries see keys in itself, and in one less than this many shards before
+// it.
+int layout_steps(const Layout *layout, int sliding_window);
 
 // The shard of keys that a shard of queries meets at a step.
 static inline int ring_key_shard(const Layout *layout, int query_shard, int step) {

@@ -13,19 +13,10 @@ static Sizes shard_sizes(const Ring *ring) {
     return (Sizes){rows * ring->h.heads * d, rows * ring->h.kv_heads * 2 * d, rows * ring->h.heads};
 }
 
-// ---- Memory and the mask ----
-
-static size_t spans_at(const Ring *ring, int j, int step) {
-    const Split *split = ring->split;
-    return ((size_t)step * split->held_shards + j) * split->layout.shard_rows;
-}
-
 void ring_reserve(Ring *ring, const Split *split, Heads h, bool backward, Memory *memory) {
     *ring = (Ring){.split = split, .h = h, .piece = MIN(split->layout.shard_rows, 64 << 10)};
     Sizes size = shard_sizes(ring);
-    int held = split->held_shards, steps = split->layout.steps;
-    TAKE(memory, ring->spans, steps * held, split->layout.shard_rows);
-    if (ring->spans) ring->host_spans = host_alloc(spans_at(ring, 0, steps), sizeof(Span));
+    int held = split->held_shards;
     TAKE_REALS(memory, ring->kv_slots, split->ring.size > 1 ? held + 1 : 0, size.kv);
     if (!backward) return;
     int sum_slots = split->ring.size > 1 ? held + 1 : held;
@@ -34,36 +25,30 @@ void ring_reserve(Ring *ring, const Split *split, Heads h, bool backward, Memory
     if (backend.is_gpu) TAKE(memory, ring->counters, flash_counters(h), 1);
 }
 
-// Positions, layouts and documents matter only here. The schedules below see just the spans.
-void ring_set_mask(Ring *ring, const int *starts) {
-    const Split *split = ring->split;
-    const Layout *layout = &split->layout;
-    for (int step = 0; step < layout->steps; step++)
-        for (int j = 0; j < split->held_shards; j++) {
-            int shard = split->first_shard + j, key_shard = ring_key_shard(layout, shard, step);
-            Span *spans = ring->host_spans + spans_at(ring, j, step);
-            for (int row = 0; row < layout->shard_rows; row++)
-                spans[row] =
-                    layout_span(layout, starts, layout_position(layout, shard, row), key_shard);
-        }
-    device_upload(ring->spans, ring->host_spans, spans_at(ring, 0, layout->steps) * sizeof(Span));
-}
-
 // What this rank's j-th shard of queries meets at a step.
-static Block block_at(const Ring *ring, const real *q, const Conveyor *keys, int j, int step) {
+static Block block_at(const Ring *ring, const Mask *mask, const real *q, const Conveyor *keys,
+                      int j, int step) {
     return (Block){.rows = ring->split->layout.shard_rows,
                    .h = ring->h,
                    .q = q + j * shard_sizes(ring).q,
                    .kv = conveyor_shard(keys, j, step),
-                   .spans = ring->spans + spans_at(ring, j, step),
-                   .host_spans = ring->host_spans + spans_at(ring, j, step)};
+                   .spans = mask->spans + mask_at(mask, j, step),
+                   .host_spans = mask->host_spans + mask_at(mask, j, step)};
+}
+
+// The first piece of some keys for the backward kernel, which takes whole tiles; or an empty one.
+static Span piece_of(const Ring *ring, Span keys) {
+    if (keys.lo >= keys.hi) return (Span){0, 0};
+    int end = MIN(round_up(keys.hi, KEY_MULTIPLE), round_up(keys.lo + 1, ring->piece));
+    return (Span){keys.lo / KEY_MULTIPLE * KEY_MULTIPLE, MIN(end, ring->split->layout.shard_rows)};
 }
 
 // ---- The schedules ----
 // The loops over j run once, unless --bitwise gives a rank several shards.
 
-void ring_forward(Ring *ring, real *out, float *lse, const real *q, const real *kv) {
-    int held = ring->split->held_shards, steps = ring->split->layout.steps;
+void ring_forward(Ring *ring, const Mask *mask, real *out, float *lse, const real *q,
+                  const real *kv) {
+    int held = ring->split->held_shards, steps = mask->steps;
     bool travels = ring->split->ring.size > 1;
     Sizes size = shard_sizes(ring);
     Conveyor keys = {ring->split, kv, ring->kv_slots, size.kv * sizeof(real)};
@@ -74,9 +59,12 @@ void ring_forward(Ring *ring, real *out, float *lse, const real *q, const real *
         Exchange next_kv = conveyor_hop(&keys, step);
         if (travels && step + 1 < steps) comm_start(&next_kv, 1);
         trace_compute("attention");
-        for (int j = 0; j < held; j++) // while the next keys travel
-            flash_forward(ring->by_query + j * size.q, lse + j * size.lse,
-                          block_at(ring, q, &keys, j, step));
+        for (int j = 0; j < held; j++) { // while the next keys travel
+            Span seen = mask_keys_seen(mask, j, step);
+            if (seen.lo < seen.hi)
+                flash_forward(ring->by_query + j * size.q, lse + j * size.lse,
+                              block_at(ring, mask, q, &keys, j, step));
+        }
         comm_wait();
     }
     device_narrow(out, ring->by_query, held * size.q);
@@ -84,10 +72,9 @@ void ring_forward(Ring *ring, real *out, float *lse, const real *q, const real *
 
 // dQ adds up in place. Every rank has a share of each shard's dK/dV, so that sum follows its keys
 // round the ring, one step behind, and one last hop brings it home.
-void ring_backward(Ring *ring, real *dq, real *dkv, const real *dout, const float *lse,
-                   const float *delta, const real *q, const real *kv) {
-    int held = ring->split->held_shards, steps = ring->split->layout.steps;
-    int rows = ring->split->layout.shard_rows;
+void ring_backward(Ring *ring, const Mask *mask, real *dq, real *dkv, const real *dout,
+                   const float *lse, const float *delta, const real *q, const real *kv) {
+    int held = ring->split->held_shards, steps = mask->steps;
     bool travels = ring->split->ring.size > 1;
     Sizes size = shard_sizes(ring);
     Conveyor keys = {ring->split, kv, ring->kv_slots, size.kv * sizeof(real)};
@@ -103,18 +90,21 @@ void ring_backward(Ring *ring, real *dq, real *dkv, const real *dout, const floa
         if (travels && step > 0) hops[count++] = conveyor_hop(&sums, step - 1);
         if (count) comm_start(hops, count);
         trace_compute("attention backward");
-        for (int j = held - 1; j >= 0; j--)
-            for (int key = 0; key < rows; key += ring->piece) {
-                Span piece = {key, MIN(key + ring->piece, rows)};
+        for (int j = held - 1; j >= 0; j--) {
+            Span seen = mask_keys_seen(mask, j, step);
+            for (Span piece = piece_of(ring, seen); piece.lo < piece.hi;
+                 piece = piece_of(ring, (Span){piece.hi, seen.hi})) {
                 flash_backward((BackwardArgs){piece, ring->by_query + j * size.q, ring->head_dkv,
                                               dout + j * size.q, lse + j * size.lse,
                                               delta + j * size.lse, ring->counters},
-                               block_at(ring, q, &keys, j, step));
+                               block_at(ring, mask, q, &keys, j, step));
                 if (j == 0) comm_wait(); // only the first shard's sum comes from another rank
                 flash_fold(conveyor_shard(&sums, j, step), ring->head_dkv, piece, ring->h);
             }
+            if (j == 0 && seen.lo == seen.hi) comm_wait();
+        }
     }
-    conveyor_send_home(&sums, dkv, ring->kv_slots);
+    conveyor_send_home(&sums, steps, dkv, ring->kv_slots);
     device_narrow(dq, ring->by_query, held * size.q);
     comm_wait();
 }

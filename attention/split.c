@@ -88,11 +88,6 @@ static Layout deal(const SplitRequest *request, int shards, int slices_per_shard
     int rows = MAX(layout_rows_before(&layout, 0, layout.seq_len),
                    layout_rows_before(&layout, shards - 1, layout.seq_len));
     layout.shard_rows = round_up(rows, ROW_MULTIPLE * slices_per_shard);
-    // A sliding window lets the ring stop early. Not under zigzag, though, where the positions just
-    // before a shard's belong to the ranks on both sides of it.
-    layout.steps = shards;
-    if (request->sliding_window && !layout.snake)
-        layout.steps = MIN(shards, 1 + ceil_div(request->sliding_window - 1, layout.chunk));
     return layout;
 }
 
@@ -122,7 +117,6 @@ Split split_make(const SplitRequest *request, int kv_heads, int ranks, int rank)
                .ulysses = axis(rank, ulysses, 1),
                .fsdp = axis(rank, fsdp, 1),
                .doc_token = request->doc_token,
-               .sliding_window = request->sliding_window,
                .fixed_slices = request->bitwise.shards * request->bitwise.slices,
                .slices = shards * slices_per_shard / degree,
                .held_shards = shards / ring};

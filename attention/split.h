@@ -21,8 +21,7 @@ typedef struct {
     LayoutKind layout;
     int dp, fsdp, ulysses_degree, chunk;
     Bitwise bitwise;
-    int doc_token;      // or NO_DOCUMENTS
-    int sliding_window; // the model's, in keys; or 0
+    int doc_token; // or NO_DOCUMENTS
 } SplitRequest;
 
 // Some ranks, evenly spaced, one of which is this rank.
@@ -40,7 +39,7 @@ typedef struct {
     Layout layout;
     Group dp, ring, ulysses;
     Group fsdp; // the neighbours that share out the weights, whatever the grid
-    int doc_token, sliding_window;
+    int doc_token;
     int fixed_slices; // of the whole sequence under --bitwise, or else 0
 
     // A slice is the rows whose gradients are summed in floats: all of a rank's, or with --bitwise

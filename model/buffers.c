@@ -18,7 +18,6 @@ static void describe_buffers(Model *m) {
     bool move_output = way.offload && !way.repeats_attention;
 #define AT(name) .offset = offsetof(Rows, name)
     Buffer table[] = {
-        {AT(rotation), sizeof(float) * c->head_dim, 1},
         {AT(x), b * c->dim, stream, .offloaded = way.offload},
         {AT(x_norm), b * c->dim, 0},
         {AT(qkv), b * (q + kv), head_norm ? input : 0},
@@ -63,6 +62,8 @@ Rows rows_at(const Model *m, int layer, int row, int count) {
     Rows r = {count, m->attention.h, m->config.norm_eps, .partials = m->partials};
     for (const Buffer *b = m->buffers; b < m->buffers + m->buffer_count; b++)
         *(void **)((char *)&r + b->offset) = place_in(b, m, layer, row);
+    float *rotations = m->rotations[m->config.kinds[layer].lacks_rope];
+    if (rotations) r.rotation = rotations + (size_t)row * m->config.head_dim;
     // These gradients take the place of their tensors, which nothing reads any more.
     r.dq = r.q;
     r.dkv = r.kv;
@@ -81,11 +82,15 @@ void activations_move(Model *m, int layer, bool to_host) {
 
 // A row keeps its position in the whole sequence, wherever the layout puts it. The angles are
 // worked out in double: at position 2^20 a float is off by a tenth of a radian.
-static void fill_rotation(Model *m) {
-    size_t rows = m->split.rows, half = m->config.head_dim / 2;
+// A layer without RoPE turns by angles of zero. A factor on the scores goes half to the queries,
+// and half to the keys.
+static void fill_rotation(Model *m, bool lacks_rope) {
+    const Config *c = &m->config;
+    size_t rows = m->split.rows, half = c->head_dim / 2;
     float *table = host_alloc(rows, 2 * half * sizeof *table);
-    double frequency[half], gain = m->config.rope.scaling == ROPE_YARN ? m->config.rope.gain : 1;
-    for (size_t i = 0; i < half; i++) frequency[i] = rope_frequency(&m->config, i);
+    double frequency[half], gain = c->rope.scaling == ROPE_YARN && !lacks_rope ? c->rope.gain : 1;
+    if (c->multipliers.scores) gain *= sqrt(c->multipliers.scores * sqrt(c->head_dim));
+    for (size_t i = 0; i < half; i++) frequency[i] = lacks_rope ? 0 : rope_frequency(c, i);
     for (size_t row = 0; row < rows; row++) {
         double position = split_position(&m->split, row);
         for (size_t i = 0; i < half; i++) {
@@ -93,8 +98,21 @@ static void fill_rotation(Model *m) {
             table[(2 * row + 1) * half + i] = gain * sin(position * frequency[i]);
         }
     }
-    device_upload(rows_at(m, 0, 0, rows).rotation, table, rows * 2 * half * sizeof *table);
+    device_upload(m->rotations[lacks_rope], table, rows * 2 * half * sizeof *table);
     free(table);
+}
+
+static void take_kinds(Model *m, Memory *memory) {
+    const Config *c = &m->config;
+    memset(m->masks, 0, sizeof m->masks);
+    memset(m->rotations, 0, sizeof m->rotations);
+    if (sliding_layers(c) < c->layers) m->masks[false] = mask_reserve(&m->split, 0, memory);
+    if (sliding_layers(c) > 0) m->masks[true] = mask_reserve(&m->split, c->sliding_window, memory);
+    if (layers_without_rope(c) < c->layers)
+        TAKE(memory, m->rotations[false], m->split.rows, c->head_dim);
+    if (layers_without_rope(c) > 0) TAKE(memory, m->rotations[true], m->split.rows, c->head_dim);
+    for (int i = 0; i < COUNT(m->rotations); i++)
+        if (m->rotations[i]) fill_rotation(m, i);
 }
 
 Model model_describe(const Config *c, Split split, Way way) {
@@ -137,7 +155,7 @@ void model_reserve_work(Model *m, Memory *memory, Memory *pinned) {
     TAKE_REALS(memory, m->logits, m->loss_rows, padded_vocab);
     TAKE(memory, m->losses, rows, 1);
     if (backward) TAKE(memory, m->partials, 1, partials_needed(m));
-    if (memory->allocate) fill_rotation(m);
+    take_kinds(m, memory);
 }
 
 Footprint footprint_of(const Config *config, Split split, Way way) {
@@ -146,6 +164,9 @@ Footprint footprint_of(const Config *config, Split split, Way way) {
     model_reserve_state(&m, &state, &pinned);
     model_reserve_work(&m, &work, &pinned);
     params_free(&m.params);
+    double sent = 0;
+    for (int l = 0; l < config->layers; l++)
+        sent += attention_bytes_sent(&m.attention, mask_of(&m, l));
     return (Footprint){state.bytes + work.bytes, pinned.bytes, state.bytes, m.params.own_bytes,
-                       attention_bytes_sent(&m.attention)};
+                       sent / config->layers};
 }

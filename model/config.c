@@ -3,12 +3,37 @@
 #include "attention/flash.h"
 #include "backend/host/ranks.h"
 
+// Single quotes stand for double ones.
+#define BIASES "'attention_bias': false, 'mlp_bias': false, "
+#define MISTRAL_SIZES "'num_key_value_heads': 8, 'max_position_embeddings': 131072, "
+#define WINDOW "'sliding_window': 4096, 'layer_types': null"
+#define QWEN_SIZES_AND_WINDOW                                                                      \
+    "'num_key_value_heads': 32, 'max_position_embeddings': 32768, 'use_sliding_window': false, "   \
+    "'max_window_layers': 28, " WINDOW
+#define MULTIPLIERS                                                                                \
+    "'embedding_multiplier': 1, 'residual_multiplier': 1, 'attention_multiplier': 1, "             \
+    "'logits_scaling': 1"
+
+// clang-format off
 const Family FAMILIES[FAMILY_COUNT] = {
-    [LLAMA] = {.type = "llama", .architecture = "LlamaForCausalLM"},
-    [MISTRAL] = {.type = "mistral", .architecture = "MistralForCausalLM"},
-    [QWEN2] = {.type = "qwen2", .architecture = "Qwen2ForCausalLM", .qkv_bias = true},
-    [QWEN3] = {.type = "qwen3", .architecture = "Qwen3ForCausalLM", .head_norm = true},
+    [LLAMA] = {"llama", "LlamaForCausalLM", .defaults = BIASES "'max_position_embeddings': 2048"},
+    [MISTRAL] = {"mistral", "MistralForCausalLM", .defaults = MISTRAL_SIZES WINDOW},
+    [MINISTRAL] = {"ministral", "MinistralForCausalLM", .defaults = MISTRAL_SIZES WINDOW},
+    [QWEN2] = {"qwen2", "Qwen2ForCausalLM", .defaults = QWEN_SIZES_AND_WINDOW, .qkv_bias = true},
+    [QWEN3] = {"qwen3", "Qwen3ForCausalLM", .head_norm = true,
+               .defaults = "'attention_bias': false, 'head_dim': 128, " QWEN_SIZES_AND_WINDOW},
+    [SMOLLM3] = {"smollm3", "SmolLM3ForCausalLM",
+                 .defaults = BIASES "'num_key_value_heads': 4, 'max_position_embeddings': 32768, "
+                             "'tie_word_embeddings': true, 'rope_theta': 2e6, 'layer_types': null, "
+                             "'use_sliding_window': false, 'no_rope_layers': null, "
+                             "'no_rope_layer_interval': 4"},
+    [GRANITE] = {"granite", "GraniteForCausalLM", .defaults = BIASES MULTIPLIERS},
+    [GRANITE4] = {"granitemoehybrid", "GraniteMoeHybridForCausalLM", .fused_ffn = true,
+                  .defaults = "'attention_bias': false, 'num_local_experts': 8, 'layer_types': null, "
+                              "'shared_intermediate_size': 1024, 'position_embedding_type': null, "
+                              MULTIPLIERS},
 };
+// clang-format on
 
 const char *const ROPE_NAMES[ROPE_COUNT] = {"default", "linear", "llama3", "yarn"};
 
@@ -39,6 +64,20 @@ void config_check(const Config *c) {
         refuse("--head-dim %d: the %s back end has kernels for 32, 64 and 128; the cpu back end "
                "takes any even size",
                c->head_dim, backend.name);
+}
+
+int sliding_layers(const Config *c) {
+    int count = 0;
+    for (int l = 0; l < c->layers; l++)
+        if (c->kinds[l].slides) count++;
+    return count;
+}
+
+int layers_without_rope(const Config *c) {
+    int count = 0;
+    for (int l = 0; l < c->layers; l++)
+        if (c->kinds[l].lacks_rope) count++;
+    return count;
 }
 
 // ---- RoPE ----

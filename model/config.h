@@ -2,13 +2,26 @@
 #pragma once
 #include "backend/host/common.h"
 
-// Families differ from Llama in these switches alone. A sliding window is not one of them: it is a
-// field of Config.
-typedef enum { LLAMA, MISTRAL, QWEN2, QWEN3, FAMILY_COUNT } FamilyName;
+// Families differ from Llama only in their weights and in the fields of Config.
+typedef enum {
+    LLAMA,
+    MISTRAL,
+    QWEN2,
+    QWEN3,
+    MINISTRAL,
+    SMOLLM3,
+    GRANITE,
+    GRANITE4,
+    FAMILY_COUNT
+} FamilyName;
 typedef struct {
     const char *type, *architecture; // as config.json names them
+    // In JSON, what transformers assumes where a config is silent, and unlike for Llama. The family
+    // has one of the switches of config_json.c only if it is here.
+    const char *defaults;
     bool qkv_bias;
     bool head_norm; // RMSNorm on each head of Q and K, before RoPE
+    bool fused_ffn; // files have the gate and the up matrix as one tensor
 } Family;
 extern const Family FAMILIES[FAMILY_COUNT];
 
@@ -34,6 +47,20 @@ typedef struct {
     char targets[128]; // the matrices that have adapters, as in " q_proj v_proj "; empty for all
 } Lora;
 
+// What sets a layer apart from Llama's.
+typedef struct {
+    bool slides, lacks_rope;
+} LayerKind;
+
+// Granite's factors. Each is 0 in a model that has none.
+typedef struct {
+    double embedding, residual; // multiply the input embedding, and each block's output
+    double scores;              // multiplies them, in place of 1 / sqrt(head_dim)
+    double logits;              // divides them
+} Multipliers;
+
+// Within these limits, every width fits an int and every parameter count an int64_t.
+enum { MAX_LAYERS = 1 << 10, MAX_WIDTH = 1 << 20, MAX_VOCAB = 1 << 24, MAX_LORA = 1 << 14 };
 enum { SIZE_COUNT = 7 };
 
 typedef struct {
@@ -47,12 +74,14 @@ typedef struct {
     double norm_eps;
     Rope rope;
     FamilyName family;
-    int sliding_window; // how many keys a query sees, itself included; or 0 for all
+    int sliding_window; // how many keys a query of a layer that slides sees, itself included; or 0
+    LayerKind kinds[MAX_LAYERS + 1]; // the last stands for the head
+    Multipliers multipliers;
     Lora lora;
 } Config;
 
-// Within these limits, every width fits an int and every parameter count an int64_t.
-enum { MAX_LAYERS = 1 << 10, MAX_WIDTH = 1 << 20, MAX_VOCAB = 1 << 24, MAX_LORA = 1 << 14 };
+int sliding_layers(const Config *config); // how many there are
+int layers_without_rope(const Config *config);
 
 typedef struct {
     const char *flag, *key; // on the command line, and in config.json

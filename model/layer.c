@@ -34,7 +34,7 @@ static void adapter_backward(const Rows *r, Matrix dx, Matrix dy, Matrix x, Adap
 // An adapter's small term is written first, and the large product adds to it before it rounds. In
 // the other order, a bf16 would drop most of that term.
 static void linear(const Rows *r, real *output, const real *input, WeightView w) {
-    Matrix y = matrix(output, r->count, w.out), x = matrix(input, r->count, w.in);
+    Matrix y = matrix(output, r->count, w.out), x = times(w.scale, matrix(input, r->count, w.in));
     if (w.adapter.rank) adapter_forward(r, y, x, w.adapter);
     device_gemm(y, w.adapter.rank ? 1 : 0, x, transposed(matrix(w.matrix, w.out, w.in)));
 }
@@ -42,7 +42,7 @@ static void linear(const Rows *r, real *output, const real *input, WeightView w)
 // dx = dy W unless dinput is NULL, and dW += dy^T x unless W is frozen
 static void linear_backward(const Rows *r, real *dinput, const real *doutput, const real *input,
                             WeightView w) {
-    Matrix dy = matrix(doutput, r->count, w.out);
+    Matrix dy = times(w.scale, matrix(doutput, r->count, w.out));
     Matrix dx = matrix(dinput, r->count, w.in), x = matrix(input, r->count, w.in);
     if (w.adapter.rank) adapter_backward(r, dx, dy, x, w.adapter);
     if (dinput) device_gemm(dx, w.adapter.rank ? 1 : 0, dy, matrix(w.matrix, w.out, w.in));

@@ -37,6 +37,7 @@ typedef struct {
     const float *vector; // instead, for a norm's weight or a bias
     float *grad;         // or NULL if it is frozen
     int out, in;
+    float scale; // of a matrix's product, its adapter's included
     Adapter adapter;
 } WeightView;
 

@@ -30,6 +30,9 @@ typedef struct {
     Params params;
     Gradients grads;
     Attention attention;
+    // What sets the kinds of layer apart. Only those that some layer needs have any memory.
+    Mask masks[2];       // by whether it slides
+    float *rotations[2]; // by whether it lacks RoPE: [rows] as in Rows
 
     int tile_rows, loss_rows; // the most rows that a layer takes at once, and that the head does
     Buffer buffers[40];
@@ -45,8 +48,12 @@ typedef struct {
     double total, host; // on the device, and pinned beside it
     double state;       // of the total: weights, gradients and optimizer
     double share;       // of that state: this rank's own, without the slots
-    double sent;        // by attention, in one layer's forward pass
+    double sent;        // by attention, in the mean layer's forward pass
 } Footprint;
+
+static inline const Mask *mask_of(const Model *m, int layer) {
+    return &m->masks[m->config.kinds[layer].slides];
+}
 
 // ---- buffers.c: where the tensors live ----
 
@@ -72,11 +79,13 @@ void model_loss(Model *m, double scale, bool differentiate);
 void model_backward(Model *m);
 void model_logits(Model *m, float *host, int row); // [vocab], in place of the loss
 
-// For one sequence with that many unmasked pairs, counted as is usual. A weight takes 2 for each
+double model_pairs(const Model *m); // of query and key, in the mean layer, for the last sequence
+
+// For one sequence with that many pairs, counted as is usual. A weight takes 2 for each
 // token forward, 2 backward, and 2 more if it is trained. Attention takes 2.5 times as much
 // backward.
 typedef struct {
     double forward, backward;
     double repeated; // to save memory, which a run's speed does not count
 } Flops;
-Flops model_flops(const Model *m, int64_t pairs);
+Flops model_flops(const Model *m, double pairs);

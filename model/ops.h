@@ -4,9 +4,10 @@
 #pragma once
 #include "attention/flash.h"
 
-// x[rows][dim] = table[tokens[row]]
-void embed_forward(real *x, const int *tokens, const real *table, int rows, int dim);
-void embed_backward(float *dtable, const real *dx, const int *tokens, int rows, int dim);
+// x[rows][dim] = scale * table[tokens[row]]
+void embed_forward(real *x, const int *tokens, const real *table, float scale, int rows, int dim);
+void embed_backward(float *dtable, const real *dx, const int *tokens, float scale, int rows,
+                    int dim);
 
 void add_residual(real *x, const real *skip, size_t count); // x += skip
 

@@ -25,7 +25,7 @@ static Weight append(Params *p, int layer, const char *name, TensorKind kind, in
     Text whole = text_of("%s%s.%s", text_if(layer >= 0, "model.layers.%d.", layer), name,
                          kind == BIAS ? "bias" : "weight");
     add_tensor(p, (Tensor){"", offset, rows, cols, unit, kind}, whole.text);
-    return (Weight){offset, rows, cols, .unit = unit};
+    return (Weight){offset, rows, cols, .unit = unit, .scale = 1};
 }
 
 static Weight append_vocab(Params *p, const char *name, const Config *c) {
@@ -101,9 +101,16 @@ Params params_describe(const Config *c, Group group) {
         }
         w[OUTPUT] = append(&p, l, "self_attn.o_proj", MATRIX, c->dim, q_width);
         w[FFN_NORM] = append(&p, l, "post_attention_layernorm", NORM, 1, c->dim);
-        w[GATE_UP] = append(&p, l, "mlp.gate_proj", MATRIX, c->ffn, c->dim);
-        w[GATE_UP].out += append(&p, l, "mlp.up_proj", MATRIX, c->ffn, c->dim).out;
-        w[DOWN] = append(&p, l, "mlp.down_proj", MATRIX, c->dim, c->ffn);
+        if (FAMILIES[c->family].fused_ffn) {
+            w[GATE_UP] = append(&p, l, "shared_mlp.input_linear", MATRIX, 2 * c->ffn, c->dim);
+            w[DOWN] = append(&p, l, "shared_mlp.output_linear", MATRIX, c->dim, c->ffn);
+        } else {
+            w[GATE_UP] = append(&p, l, "mlp.gate_proj", MATRIX, c->ffn, c->dim);
+            w[GATE_UP].out += append(&p, l, "mlp.up_proj", MATRIX, c->ffn, c->dim).out;
+            w[DOWN] = append(&p, l, "mlp.down_proj", MATRIX, c->dim, c->ffn);
+        }
+        w[OUTPUT].scale = c->multipliers.residual ?: 1;
+        w[DOWN].scale = w[OUTPUT].scale;
         for (int i = 0; i < LAYER_WEIGHTS && c->lora.rank; i++)
             if (!holds_vectors(w[i].unit)) adapt(&p, &w[i], first);
     }
@@ -112,6 +119,8 @@ Params params_describe(const Config *c, Group group) {
     p.head = p.unit_count;
     end[HEAD] = c->tied ? p.embedding : append_vocab(&p, "lm_head", c);
     end[HEAD].unit = p.head;
+    end[HEAD].scale = 1 / (c->multipliers.logits ?: 1);
+    p.embedding.scale = c->multipliers.embedding ?: 1;
     params_share_out(&p, group);
     return p;
 }

@@ -41,6 +41,7 @@ typedef struct {
 typedef struct {
     size_t offset; // in its unit
     int out, in, unit;
+    float scale;       // of its product, or of the embedding's rows
     Adapter adapter;   // without its pointers
     size_t adapter_at; // in ADAPTERS, where its A is, and then its B
 } Weight;

@@ -12,7 +12,7 @@ typedef struct {
 } Tile;
 
 static WeightView view_of(const Params *p, Weight w) {
-    WeightView view = {.out = w.out, .in = w.in, .adapter = w.adapter};
+    WeightView view = {.out = w.out, .in = w.in, .scale = w.scale, .adapter = w.adapter};
     if (!w.in) return view;
     const Arrays *whole = params_whole(p, w.unit), *adapters = params_whole(p, ADAPTERS);
     if (holds_vectors(w.unit))
@@ -65,7 +65,7 @@ static void make_attention_inputs(Model *m, int l, const Rows *all) {
 static void layer_forward(Model *m, int l, bool differentiate) {
     Rows all = rows_at(m, l, 0, m->split.rows);
     make_attention_inputs(m, l, &all);
-    attention_forward(&m->attention, all.attended, all.lse, all.q, all.kv);
+    attention_forward(&m->attention, mask_of(m, l), all.attended, all.lse, all.q, all.kv);
     if (m->way.offload) device_copy_wait();
     params_fetch(&m->params, FIRST_LAYER + l + 1);
     if (differentiate && l + 1 == m->config.layers) gradients_fetch(&m->grads, m->params.head);
@@ -85,7 +85,7 @@ static void layer_backward(Model *m, int l) {
     activations_move(m, l - 1, false);
     if (m->way.recompute) make_attention_inputs(m, l, &all);
     if (m->way.repeats_attention)
-        attention_forward(&m->attention, all.attended, all.lse, all.q, all.kv);
+        attention_forward(&m->attention, mask_of(m, l), all.attended, all.lse, all.q, all.kv);
     gradients_open(&m->grads, FIRST_LAYER + l);
     if (l > 0) params_fetch(&m->params, FIRST_LAYER + l - 1);
     for (Tile t = {.layer = l}; next_tile(m, &t, m->tile_rows);) {
@@ -98,8 +98,8 @@ static void layer_backward(Model *m, int l) {
         after_attention_backward(&t.rows, t.w);
         commit(m, &t, OUTPUT, LAYER_WEIGHTS);
     }
-    attention_backward(&m->attention, all.dq, all.dkv, all.dattended, all.attended, all.lse, all.q,
-                       all.kv);
+    attention_backward(&m->attention, mask_of(m, l), all.dq, all.dkv, all.dattended, all.attended,
+                       all.lse, all.q, all.kv);
     trace_compute("qkv backward");
     for (Tile t = {.layer = l}; next_tile(m, &t, m->tile_rows);) {
         input_norm(&t.rows, t.w);
@@ -129,11 +129,13 @@ void model_forward(Model *m, const int *window, bool differentiate) {
     trace_compute("embed");
     params_fetch(&m->params, EMBEDDING);
     take_tokens(m, window);
-    attention_set_mask(&m->attention, window);
+    for (int i = 0; i < COUNT(m->masks); i++)
+        if (m->masks[i].spans) mask_set(&m->masks[i], window);
     comm_wait();
     params_fetch(&m->params, FIRST_LAYER);
-    embed_forward(rows_at(m, 0, 0, m->split.rows).x, m->tokens,
-                  view_of(&m->params, m->params.embedding).matrix, m->split.rows, m->config.dim);
+    WeightView table = view_of(&m->params, m->params.embedding);
+    embed_forward(rows_at(m, 0, 0, m->split.rows).x, m->tokens, table.matrix, table.scale,
+                  m->split.rows, m->config.dim);
     comm_wait();
     for (int l = 0; l < m->config.layers; l++) {
         layer_forward(m, l, differentiate);
@@ -171,9 +173,10 @@ void model_backward(Model *m) {
     }
     trace_compute("embed backward");
     gradients_open(&m->grads, EMBEDDING);
-    float *grad = view_of(&m->params, m->params.embedding).grad;
-    for (Tile t = {.layer = 0}; grad && next_tile(m, &t, m->split.slice_rows);) {
-        embed_backward(grad, t.rows.dx, m->tokens + t.row, t.rows.count, m->config.dim);
+    WeightView table = view_of(&m->params, m->params.embedding);
+    for (Tile t = {.layer = 0}; table.grad && next_tile(m, &t, m->split.slice_rows);) {
+        embed_backward(table.grad, t.rows.dx, m->tokens + t.row, table.scale, t.rows.count,
+                       m->config.dim);
         gradients_commit(&m->grads, m->params.embedding);
     }
     gradients_flush(&m->grads);
@@ -191,7 +194,13 @@ void model_logits(Model *m, float *host, int row) {
     }
 }
 
-Flops model_flops(const Model *m, int64_t pairs) {
+double model_pairs(const Model *m) {
+    double sum = 0;
+    for (int l = 0; l < m->config.layers; l++) sum += mask_of(m, l)->pairs;
+    return sum / m->config.layers;
+}
+
+Flops model_flops(const Model *m, double pairs) {
     const Config *c = &m->config;
     const Params *p = &m->params;
     // An embedding of its own is only looked up.

@@ -31,7 +31,7 @@ static void scores(Tiles *t, Span keys, Strip s) {
     for (int j = 0; j < s.size.keys; j++)
         for (int i = 0; i < s.size.queries; i += LANES) {
             int key = first + j < keys.hi ? first + j : -1;
-            Mask inside = (*(Mask *)(lo + i) <= key) & (*(Mask *)(hi + i) > key);
+            Choice inside = (*(Choice *)(lo + i) <= key) & (*(Choice *)(hi + i) > key);
             VEC(t->p + j * STRIP + i) = choose(inside, VEC(t->p + j * STRIP + i), splat(-INFINITY));
         }
 }

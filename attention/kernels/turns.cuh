@@ -8,7 +8,7 @@
 #pragma once
 #include "attention/kernels/flash.cuh"
 
-constexpr int KEYS = 128;
+constexpr int KEYS = KEY_MULTIPLE;
 
 // Calls f with a launch for each stretch of queries, with the tiles of keys that it sees. Keys that
 // no query sees need gradients of zero, so a launch also takes the tiles that those before it have

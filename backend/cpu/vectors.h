@@ -14,14 +14,14 @@ enum { LANES = 4 }; // SSE, Arm's NEON, and any other
 enum { LINE = 16 }; // floats in a cache line
 
 typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int Mask __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int Choice __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef unsigned Bits __attribute__((vector_size(4 * LANES)));
 
 #define VEC(pointer) (*(Vec *)(pointer))
 
 static inline Vec splat(float x) { return x - (Vec){0}; }
-static inline Vec choose(Mask m, Vec yes, Vec no) {
-    return (Vec)((m & (Mask)yes) | (~m & (Mask)no));
+static inline Vec choose(Choice m, Vec yes, Vec no) {
+    return (Vec)((m & (Choice)yes) | (~m & (Choice)no));
 }
 
 // b, if either is NaN. Compilers do not reliably find the instruction in a loop.

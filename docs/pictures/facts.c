@@ -35,10 +35,11 @@ static void print_ring(const char *name, LayoutKind layout) {
     Split s;
     set_up(&a, &s, 1, layout, &memory);
     int tokens[TOKENS] = {0}, steps[TOKENS][TOKENS] = {{0}};
-    attention_set_mask(&a, tokens);
+    Mask mask = mask_reserve(&s, 0, &memory);
+    mask_set(&mask, tokens);
     for (int step = 0; step < RANKS; step++)
         for (int row = 0; row < ROWS; row++) {
-            Span span = a.ring.spans[step * ROWS + row];
+            Span span = mask.spans[step * ROWS + row];
             int keys = ring_key_shard(&s.layout, s.first_shard, step);
             for (int key = span.lo; key < span.hi; key++)
                 steps[split_position(&s, row)][layout_position(&s.layout, keys, key)] = 1 + step;

@@ -4,19 +4,21 @@
 
 #include "backend/cpu/vectors.h"
 
-void embed_forward(real *x, const int *tokens, const real *table, int rows, int dim) {
+void embed_forward(real *x, const int *tokens, const real *table, float scale, int rows, int dim) {
 #pragma omp parallel for
     for (int row = 0; row < rows; row++)
-        memcpy(x + (size_t)row * dim, table + (size_t)tokens[row] * dim, dim * sizeof *x);
+        for (int i = 0; i < dim; i++)
+            x[(size_t)row * dim + i] = scale * table[(size_t)tokens[row] * dim + i];
 }
 
 // Each token belongs to one thread, which adds its rows in order.
-void embed_backward(float *dtable, const real *dx, const int *tokens, int rows, int dim) {
+void embed_backward(float *dtable, const real *dx, const int *tokens, float scale, int rows,
+                    int dim) {
 #pragma omp parallel
     for (int row = 0, me = omp_get_thread_num(), all = omp_get_num_threads(); row < rows; row++) {
         if (tokens[row] % all != me) continue;
         float *sum = dtable + (size_t)tokens[row] * dim;
-        for (int i = 0; i < dim; i++) sum[i] += dx[(size_t)row * dim + i];
+        for (int i = 0; i < dim; i++) sum[i] += scale * dx[(size_t)row * dim + i];
     }
 }
 

@@ -7,16 +7,21 @@ extern "C" {
 
 // ---- Embedding ----
 
-void embed_forward(real *x, const int *tokens, const real *table, int rows, int dim) {
+static __device__ Eight scaled(float scale, Eight v) {
+    for (int j = 0; j < 8; j++) v[j] *= scale;
+    return v;
+}
+
+void embed_forward(real *x, const int *tokens, const real *table, float scale, int rows, int dim) {
     for_each((size_t)rows * dim, 8, [=] __device__(size_t at) {
-        *(uint4 *)(x + at) = *(const uint4 *)(table + (size_t)tokens[at / dim] * dim + at % dim);
+        store(x + at, scaled(scale, load(table + (size_t)tokens[at / dim] * dim + at % dim)));
     });
 }
 
 // Atomic adds would land in any order. Instead each token belongs to one block, whose warps scan
 // the rows, 32 at a time, and add that token's in order.
 static __global__ void embed_backward_kernel(float *dtable, const bf16 *dx, const int *tokens,
-                                             int rows, int dim) {
+                                             float scale, int rows, int dim) {
     for (int first = 0; first < rows; first += WARP) {
         int row = first + lane_index();
         bool mine = row < rows && tokens[row] % gridDim.x == blockIdx.x;
@@ -24,15 +29,16 @@ static __global__ void embed_backward_kernel(float *dtable, const bf16 *dx, cons
             size_t found = first + __ffs(left) - 1;
             float *sum = dtable + (size_t)tokens[found] * dim;
             for (int i = 8 * threadIdx.x; i < dim; i += 8 * blockDim.x)
-                store(sum + i, load(sum + i) + load(dx + found * dim + i));
+                store(sum + i, load(sum + i) + scaled(scale, load(dx + found * dim + i)));
         }
     }
 }
 
-void embed_backward(float *dtable, const real *dx, const int *tokens, int rows, int dim) {
+void embed_backward(float *dtable, const real *dx, const int *tokens, float scale, int rows,
+                    int dim) {
     int threads = MIN(round_up(dim / 8, WARP), BLOCK);
-    launch(embed_backward_kernel, MIN(ceil_div(rows, 8), 512), threads, 0, dtable, dx, tokens, rows,
-           dim);
+    launch(embed_backward_kernel, MIN(ceil_div(rows, 8), 512), threads, 0, dtable, dx, tokens,
+           scale, rows, dim);
 }
 
 // ---- The residual stream, and RMSNorm ----

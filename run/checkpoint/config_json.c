@@ -2,15 +2,22 @@
 
 #include <limits.h>
 
-// What transformers assumes where a family's config is silent. 0 is to work it out, or no window.
-static const struct {
-    int kv_heads, head_dim, context, sliding_window;
-} DEFAULTS[FAMILY_COUNT] = {
-    [LLAMA] = {0, 0, 2048, 0},
-    [MISTRAL] = {8, 0, 131072, 4096},
-    [QWEN2] = {32, 0, 32768, 4096},
-    [QWEN3] = {32, 128, 32768, 4096},
-};
+// The fields that transformers reads only for some families: those that have a default for them.
+static const char *const SWITCHES[] = {"attention_bias",
+                                       "mlp_bias",
+                                       "num_local_experts",
+                                       "shared_intermediate_size",
+                                       "layer_types",
+                                       "sliding_window",
+                                       "use_sliding_window",
+                                       "max_window_layers",
+                                       "no_rope_layers",
+                                       "no_rope_layer_interval",
+                                       "position_embedding_type",
+                                       "embedding_multiplier",
+                                       "residual_multiplier",
+                                       "attention_multiplier",
+                                       "logits_scaling"};
 
 #define ORIGINAL "original_max_position_embeddings"
 
@@ -22,20 +29,30 @@ static json_t *field(const json_t *object, const char *key) {
 
 static const char *text(const json_t *value) { return json_string_value(value) ?: ""; }
 
-// Fields that would change the maths, each with the only value that works and the families that
-// have it.
-static const char *check_features(const json_t *object, FamilyName family) {
+// The config as the family's class sees it: with its defaults, and without others' switches.
+static json_t *as_seen_by(FamilyName family, const json_t *object) {
+    Text defaults = text_of("{%s}", FAMILIES[family].defaults);
+    for (char *quote = strchr(defaults.text, '\''); quote; quote = strchr(quote, '\''))
+        *quote = '"';
+    json_t *seen = json_loads(defaults.text, 0, NULL), *given = json_deep_copy(object);
+    for (int i = 0; i < COUNT(SWITCHES); i++)
+        if (!json_object_get(seen, SWITCHES[i])) json_object_del(given, SWITCHES[i]);
+    json_object_update_new(seen, given);
+    return seen;
+}
+
+// Fields that would change the maths, each with the only value that works.
+static const char *check_features(const json_t *object) {
     static const struct {
         const char *key, *value;
-        unsigned families;
     } only[] = {
-        {"hidden_act", "\"silu\"", ~0u},      {"attention_bias", "false", 1 << LLAMA | 1 << QWEN3},
-        {"mlp_bias", "false", 1 << LLAMA},    {"attention_dropout", "0", ~0u},
-        {"is_causal", "true", ~0u},           {"partial_rotary_factor", "1", ~0u},
-        {"quantization_config", "null", ~0u},
+        {"hidden_act", "\"silu\""},      {"attention_bias", "false"},
+        {"mlp_bias", "false"},           {"attention_dropout", "0"},
+        {"is_causal", "true"},           {"partial_rotary_factor", "1"},
+        {"quantization_config", "null"}, {"num_local_experts", "0"},
     };
     for (int i = 0; i < COUNT(only); i++) {
-        const json_t *value = only[i].families >> family & 1 ? field(object, only[i].key) : NULL;
+        const json_t *value = field(object, only[i].key);
         Text shown = json_is_real(value) ? text_of("%.9g", json_real_value(value)) : show(value);
         if (value && strcmp(shown.text, only[i].value) != 0 && strcmp(text(value), "swish") != 0)
             return problem("%s is %s, but only %s works", only[i].key, shown.text, only[i].value);
@@ -70,8 +87,11 @@ static double positive(const char **error, const char *key, const json_t *value,
 #define POSITIVE(object, key, fallback) positive(&error, key, field(object, key), fallback)
 
 static int context_of(const json_t *object, FamilyName family) {
+    json_t *usual = as_seen_by(family, NULL);
     json_int_t stated = whole_value(field(object, "max_position_embeddings"));
-    return stated > 0 ? MIN(stated, INT_MAX) : DEFAULTS[family].context;
+    if (stated < 1) stated = whole_value(field(usual, "max_position_embeddings")) ?: 2048;
+    json_decref(usual);
+    return MIN(stated, INT_MAX);
 }
 
 // Some configs with a scaling leave max_position_embeddings at the original context.
@@ -81,6 +101,8 @@ int config_context(const Config *c, const json_t *object) {
     double reach = stretches ? MIN(r->factor * r->original_context, INT_MAX) : 0;
     return MAX(context_of(object, c->family), reach);
 }
+
+// ---- RoPE ----
 
 // Here 0 counts as missing too.
 static double yarn_number(const json_t *group, const char *key, double fallback) {
@@ -145,58 +167,104 @@ static const char *parse_rope(Rope *rope, const json_t *object, int context) {
     return error;
 }
 
-// Llama has no window, whatever its config says. Qwen's is off unless it is switched on, and then
-// starts at some layer. layer_types, where there are any, have the last word on the layers.
-static const char *parse_window(Config *c, const json_t *object) {
-    bool qwen = c->family == QWEN2 || c->family == QWEN3;
-    if (c->family == LLAMA || json_is_null(json_object_get(object, "sliding_window")) ||
-        (qwen && !json_is_true(field(object, "use_sliding_window"))))
-        return NULL;
-    const json_t *types = field(object, "layer_types"), *full = field(object, "max_window_layers");
-    int sliding = 0;
-    json_int_t first_sliding = full ? whole_value(full) : 28;
-    for (int l = 0; l < c->layers; l++) {
-        bool listed = !strcmp(text(json_array_get(types, l)), "sliding_attention");
-        if (types ? listed : !qwen || l >= first_sliding) sliding++;
+// ---- Kinds of layer ----
+
+static const char *check_length(const json_t *object, const char *key, int layers) {
+    const json_t *list = field(object, key);
+    if (!list || json_array_size(list) == (size_t)layers) return NULL;
+    return problem("%s is no list with one entry for each of the %d layers", key, layers);
+}
+
+static const char *parse_rope_layers(Config *c, const json_t *object) {
+    const json_t *has_rope = field(object, "no_rope_layers"); // whatever its name suggests
+    const json_t *positions = json_object_get(object, "position_embedding_type");
+    const char *error = check_length(object, "no_rope_layers", c->layers);
+    int interval = WHOLE(object, "no_rope_layer_interval", INT_MAX, INT_MAX);
+    for (int l = 0; l < c->layers && !error; l++) {
+        Text listed = show(json_array_get(has_rope, l));
+        bool lacks = !strcmp(listed.text, "0") || !strcmp(listed.text, "false");
+        if (has_rope && !lacks && strcmp(listed.text, "1") != 0 && strcmp(listed.text, "true") != 0)
+            error = problem("no_rope_layers has %s, but only 0 and 1 work", listed.text);
+        c->kinds[l].lacks_rope = has_rope ? lacks : (l + 1) % interval == 0;
+        if (positions) c->kinds[l].lacks_rope = strcmp(text(positions), "rope") != 0;
     }
-    if (sliding % c->layers)
-        return problem("by %s, sliding_window holds in %d of %d layers, but only all or none work",
-                       types ? "layer_types" : "max_window_layers", sliding, c->layers);
-    const char *error = NULL;
-    if (sliding)
-        c->sliding_window =
-            WHOLE(object, "sliding_window", DEFAULTS[c->family].sliding_window, INT_MAX);
     return error;
 }
 
-const char *config_from_json(Config *c, json_t *object) {
-    *c = (Config){0};
-    const json_t *type = field(object, "model_type");
-    while (c->family < FAMILY_COUNT && strcmp(text(type), FAMILIES[c->family].type) != 0)
-        c->family++;
-    if (c->family == FAMILY_COUNT)
-        return problem("model_type is %s, but only llama, mistral, qwen2 and qwen3 work",
-                       show(type).text);
-    const char *error = check_features(object, c->family);
+// Without layer_types, Qwen's layers slide from some layer on, and SmolLM3's where they lack RoPE.
+// Granite 4's are then all Mamba.
+static const char *usual_type(const Config *c, const json_t *object, int layer) {
+    if (c->family == GRANITE4) return "mamba";
+    bool slides =
+        field(object, "sliding_window") && layer >= whole_value(field(object, "max_window_layers"));
+    if (c->family == SMOLLM3)
+        slides = c->kinds[layer].lacks_rope && json_is_true(field(object, "use_sliding_window"));
+    return slides ? "sliding_attention" : "full_attention";
+}
+
+static const char *parse_windows(Config *c, const json_t *object) {
+    const json_t *types = field(object, "layer_types"),
+                 *on = json_object_get(object, "use_sliding_window");
+    bool has_window = field(object, "sliding_window"), is_on = !on || json_is_true(on);
+    const char *error = check_length(object, "layer_types", c->layers);
+    for (int l = 0; l < c->layers && !error; l++) {
+        const char *type = types ? text(json_array_get(types, l)) : usual_type(c, object, l);
+        bool slides = !strcmp(type, "sliding_attention");
+        bool is_full = !strcmp(type, "full_attention") || !strcmp(type, "attention");
+        if (!is_full && !(slides && json_object_get(object, "sliding_window")))
+            error = problem("by layer_types or its default, layer %d is of the type %s, which "
+                            "does not work in this family",
+                            l, types ? show(json_array_get(types, l)).text : type);
+        c->kinds[l].slides = slides && has_window && is_on;
+    }
+    if (sliding_layers(c)) c->sliding_window = WHOLE(object, "sliding_window", 0, INT_MAX);
+    // transformers reads a Mistral whose layers differ as a Ministral.
+    if (c->family == MISTRAL && sliding_layers(c) % c->layers) c->family = MINISTRAL;
+    return error;
+}
+
+// ---- The whole config ----
+
+static const char *size_key(FamilyName family, int i) {
+    bool is_shared = FAMILIES[family].fused_ffn && !strcmp(SIZES[i].key, "intermediate_size");
+    return is_shared ? "shared_intermediate_size" : SIZES[i].key;
+}
+
+static const char *parse_config(Config *c, const json_t *object) {
+    const char *error = check_features(object);
     for (int i = 0; i < SIZE_COUNT; i++) {
-        int *size = &c->sizes[i], usual = 0, worked_out = 0;
-        if (size == &c->kv_heads) {
-            usual = DEFAULTS[c->family].kv_heads;
-            worked_out = c->heads;
-        } else if (size == &c->head_dim) {
-            usual = DEFAULTS[c->family].head_dim;
-            worked_out = c->dim / c->heads;
-        }
-        bool absent = !json_object_get(object, SIZES[i].key); // null means to work it out
-        *size = WHOLE(object, SIZES[i].key, absent && usual ? usual : worked_out, SIZES[i].most);
+        int *size = &c->sizes[i], worked_out = 0;
+        if (size == &c->kv_heads) worked_out = c->heads;
+        if (size == &c->head_dim && c->family != MINISTRAL) worked_out = c->dim / c->heads;
+        *size = WHOLE(object, size_key(c->family, i), worked_out, SIZES[i].most);
     }
     c->norm_eps = POSITIVE(object, "rms_norm_eps", 1e-6);
+    if (json_object_get(object, "logits_scaling"))
+        c->multipliers = (Multipliers){
+            POSITIVE(object, "embedding_multiplier", 0), POSITIVE(object, "residual_multiplier", 0),
+            POSITIVE(object, "attention_multiplier", 0), POSITIVE(object, "logits_scaling", 0)};
     if (error) return error;
     const json_t *tied = field(object, "tie_word_embeddings");
     if (tied && !json_is_boolean(tied))
         return problem("tie_word_embeddings is %s, but must be true or false", show(tied).text);
     c->tied = json_is_true(tied);
-    return parse_window(c, object) ?: parse_rope(&c->rope, object, context_of(object, c->family));
+    error = parse_rope_layers(c, object) ?: parse_windows(c, object);
+    return error ?: parse_rope(&c->rope, object, context_of(object, c->family));
+}
+
+const char *config_from_json(Config *c, json_t *object) {
+    *c = (Config){0};
+    const json_t *type = field(object, "model_type");
+    Text known = {""};
+    for (; c->family < FAMILY_COUNT && strcmp(text(type), FAMILIES[c->family].type) != 0;
+         c->family++)
+        known = text_of("%s %s", known.text, FAMILIES[c->family].type);
+    if (c->family == FAMILY_COUNT)
+        return problem("model_type is %s, but only these work:%s", show(type).text, known.text);
+    json_t *seen = as_seen_by(c->family, object);
+    const char *error = parse_config(c, seen);
+    json_decref(seen);
+    return error;
 }
 
 json_t *rope_scaling_json(const Rope *r) {
@@ -230,7 +298,7 @@ json_t *config_to_json(const Config *c, const json_t *source, int seq_len) {
     // Some releases of version 4 take YaRN's factor to be the ratio of the two lengths.
     if (r->scaling == ROPE_YARN) context = MIN(r->factor * r->original_context + 0.5, INT_MAX);
     for (int i = 0; i < SIZE_COUNT; i++)
-        json_object_set_new(object, SIZES[i].key, json_integer(c->sizes[i]));
+        json_object_set_new(object, size_key(c->family, i), json_integer(c->sizes[i]));
     json_t *scaling = rope_scaling_json(r), *unknown = rope_unknown_keys(source);
     if (json_object_size(unknown) && !r->scaling)
         scaling = json_pack("{ss}", "rope_type", "default");
@@ -244,6 +312,13 @@ json_t *config_to_json(const Config *c, const json_t *source, int seq_len) {
     // A linear scaling has no place for the length that a later stage must scale from.
     if (r->scaling == ROPE_LINEAR)
         json_object_set_new(object, ORIGINAL, json_integer(r->original_context));
+    // Version 4 ignores a Mistral's layer_types, and knows Granite 4's only by their old name.
+    if (c->family == MISTRAL && !c->sliding_window)
+        json_object_set_new(object, "sliding_window", json_null());
+    for (int l = 0; c->family == GRANITE4 && l < c->layers; l++)
+        json_array_set_new(json_object_get(object, "layer_types"), l, json_string("attention"));
+    json_object_del(object,
+                    "time_step_limit"); // Mamba's, whose infinity each version spells otherwise
     // Both versions read the old form of RoPE, while version 4 silently ignores the new one.
     json_object_del(object, "rope_parameters");
     json_object_del(object, "auto_map"); // the code that it names does not come along

@@ -23,6 +23,23 @@ static json_t *read_object(const char *folder, const char *name) {
     return object;
 }
 
+// Python writes a limit that only Mamba layers have as Infinity, which is no JSON.
+static json_t *read_config(const char *folder) {
+    Bytes file;
+    check(file_map(&file, path_in(folder, "config.json").text), folder, "config.json");
+    Bytes body = without_bom(file);
+    char *text = host_alloc(body.size + 1, 1);
+    if (body.size) memcpy(text, body.data, body.size);
+    char *limit = strstr(text, "\"time_step_limit\""),
+         *infinity = limit ? strstr(limit, "Infinity") : NULL;
+    if (infinity) memset(infinity, '9', strlen("Infinity"));
+    json_t *object;
+    check(object_parse(&object, (Bytes){(uint8_t *)text, body.size}), folder, "config.json");
+    free(text);
+    file_unmap(file);
+    return object;
+}
+
 // transformers loads the file that this field names, whatever else the folder holds.
 static void refuse_other_weights(const char *folder, const json_t *config) {
     const json_t *named = json_object_get(config, "transformers_weights");
@@ -88,7 +105,7 @@ static void read_description(Pretrained *s, const char *base, bool resumes) {
         refuse("--base is for an adapter, but %s is a whole model; leave it out", folder);
     s->weights = is_adapter ? find_base(folder, base, resumes) : folder;
     s->tokenizer = folder;
-    s->json = read_object(s->weights, "config.json");
+    s->json = read_config(s->weights);
     check(config_from_json(&s->stored, s->json), s->weights, "config.json");
     if (!resumes) refuse_other_weights(s->weights, s->json);
     s->config = s->stored;

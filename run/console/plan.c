@@ -19,7 +19,7 @@ static void add_rows_before(int64_t *changes, const Layout *l, int64_t position,
 
 // Adds a shard's query-key pairs at each ring step to pairs[steps]. Neighbouring queries with the
 // same start see the same keys of any other shard, so they are counted together.
-static void count_pairs(int64_t *pairs, const Layout *l, const int *starts, int shard) {
+static void count_pairs(int64_t *pairs, const Layout *l, const int *starts, int shard, int steps) {
     int rows = layout_rows_before(l, shard, l->seq_len);
     int64_t *keys = host_alloc(l->shards + 1, sizeof *keys);
     for (int64_t row = 0, n; row < rows; row += n) {
@@ -31,18 +31,18 @@ static void count_pairs(int64_t *pairs, const Layout *l, const int *starts, int 
         pairs[0] += n * (n - 1) / 2; // in its own shard, each sees one key more than the last
     }
     for (int other = 1; other < l->shards; other++) keys[other] += keys[other - 1];
-    for (int step = 0; step < l->steps; step++) pairs[step] += keys[ring_key_shard(l, shard, step)];
+    for (int step = 0; step < steps; step++) pairs[step] += keys[ring_key_shard(l, shard, step)];
     free(keys);
 }
 
 // Where each query's keys start in a source's first window, or without one in one long document.
-static int *first_starts(const SplitRequest *split, const Windows *source) {
+static int *first_starts(const SplitRequest *split, const Windows *source, int sliding_window) {
     int *window = host_alloc(split->seq_len + 1, sizeof *window);
     int *starts = host_alloc(split->seq_len, sizeof *starts);
     const char *error = source ? windows_read(source, window, 0) : NULL;
     if (error) refuse("%s", error);
     find_starts(starts, window, split->seq_len, source ? split->doc_token : NO_DOCUMENTS,
-                split->sliding_window);
+                sliding_window);
     free(window);
     return starts;
 }
@@ -53,7 +53,7 @@ typedef struct {
     const Card *card; // or NULL
     Split split;      // rank 0's
     Fit fit;
-    // These are for one head, and are means over the sources, by their shares.
+    // These are for one head, and are means over the layers, and over the sources by their shares.
     double *pairs;             // [ring ranks]
     double all_pairs, elapsed; // the latter is the sum over ring steps of the slowest rank's
     double imbalance;
@@ -78,14 +78,14 @@ static Room room_of(const Card *card, MemoryFlags memory, int ranks) {
 }
 
 // Ranks wait for each other at every ring step, so a step lasts as long as its slowest rank.
-static void add_window(Plan *p, const int *starts, double share) {
+static void add_window(Plan *p, const int *starts, int sliding_window, double share) {
     const Split *s = &p->split;
-    int steps = s->layout.steps;
+    int steps = layout_steps(&s->layout, sliding_window);
     int64_t *slowest = host_alloc(steps, sizeof *slowest);
     for (int r = 0; r < s->ring.size; r++) {
         int64_t *mine = host_alloc(steps, sizeof *mine), sum = 0;
         for (int j = 0; j < s->held_shards; j++)
-            count_pairs(mine, &s->layout, starts, r * s->held_shards + j);
+            count_pairs(mine, &s->layout, starts, r * s->held_shards + j, steps);
         for (int step = 0; step < steps; step++) {
             sum += mine[step];
             slowest[step] = MAX(slowest[step], mine[step]);
@@ -98,15 +98,23 @@ static void add_window(Plan *p, const int *starts, double share) {
     free(slowest);
 }
 
+// For the layers that have that window, or none.
+static void add_layers(Plan *p, Mix data, int sliding_window, int layers) {
+    for (int i = 0; layers && i < MAX(data.count, 1); i++) {
+        const Windows *source = data.count ? &data.sources[i] : NULL;
+        double share = source ? source->share / mix_shares(data) : 1;
+        int *starts = first_starts(&p->work.split, source, sliding_window);
+        add_window(p, starts, sliding_window, share * layers / p->work.config.layers);
+        free(starts);
+    }
+}
+
 static Plan make_plan(Workload work, Room room, const Card *card, Mix data) {
     Plan p = {work, room, card, split_of(&work, 0), .fit = fit_choose(work, room)};
     p.pairs = host_alloc(p.split.ring.size, sizeof *p.pairs);
-    for (int i = 0; i < MAX(data.count, 1); i++) {
-        const Windows *source = data.count ? &data.sources[i] : NULL;
-        int *starts = first_starts(&work.split, source);
-        add_window(&p, starts, source ? source->share / mix_shares(data) : 1);
-        free(starts);
-    }
+    const Config *c = &work.config;
+    add_layers(&p, data, 0, c->layers - sliding_layers(c));
+    add_layers(&p, data, c->sliding_window, sliding_layers(c));
     p.imbalance = p.elapsed / (p.all_pairs / p.split.ring.size);
     return p;
 }
@@ -124,7 +132,7 @@ static double checkpoint_bytes(const Workload *w) {
 // The FLOP of a step, or with --steps 0 of one forward pass.
 static double plan_flops(const Plan *p, bool with_repeated) {
     Model m = model_describe(&p->work.config, p->split, p->fit.way);
-    Flops f = model_flops(&m, llround(p->all_pairs));
+    Flops f = model_flops(&m, p->all_pairs);
     params_free(&m.params);
     if (!p->work.schedule.steps) return f.forward;
     return p->work.batch * (f.forward + f.backward + (with_repeated ? f.repeated : 0));

@@ -18,10 +18,13 @@ void report_shape(const Workload *work, const Split *s) {
             work->why_embeddings);
     params_free(&params);
     if (c->family != LLAMA || c->rope.scaling)
-        say("family   %s, with RoPE's theta at %g%s%s", FAMILIES[c->family].type, c->rope.theta,
+        say("family   %s, with RoPE's theta at %g%s%s%s", FAMILIES[c->family].type, c->rope.theta,
             text_if(c->rope.scaling, " and %s:%g from %d tokens", ROPE_NAMES[c->rope.scaling],
                     c->rope.factor, c->rope.original_context),
-            text_if(c->sliding_window, "; a sliding window of %d", c->sliding_window));
+            text_if(layers_without_rope(c), "; no RoPE in %d of %d layers", layers_without_rope(c),
+                    c->layers),
+            text_if(c->sliding_window, "; a sliding window of %d in %d of %d layers",
+                    c->sliding_window, sliding_layers(c), c->layers));
     say("ranks    %d = %d data-parallel x %d ring x %d Ulysses",
         s->dp.size * s->ring.size * s->ulysses.size, s->dp.size, s->ring.size, s->ulysses.size);
     if (s->fsdp.size > 1) say("fsdp     groups of %d ranks share out the weights", s->fsdp.size);

@@ -76,6 +76,26 @@ static json_t *validation_sets(const Sources *sources) {
     return sets;
 }
 
+// Each is null for a model that earlier versions could train, as it is in their checkpoints.
+static void record_kinds(Settings *s, const Config *c) {
+    json_t *sliding = json_array(), *without_rope = json_array();
+    for (int l = 0; l < c->layers; l++) {
+        if (c->kinds[l].slides && sliding_layers(c) < c->layers)
+            json_array_append_new(sliding, json_integer(l));
+        if (c->kinds[l].lacks_rope) json_array_append_new(without_rope, json_integer(l));
+    }
+    record(s, "sliding_layers", FIXED,
+           "the list of --init's sliding layers, if not all or none slide,",
+           json_array_size(sliding) ? sliding : json_null());
+    record(s, "layers_without_rope", FIXED, "the list of --init's layers without RoPE",
+           json_array_size(without_rope) ? without_rope : json_null());
+    Multipliers m = c->multipliers;
+    json_t *multipliers = json_pack("{sf sf sf sf}", "embedding", m.embedding, "residual",
+                                    m.residual, "scores", m.scores, "logits", m.logits);
+    record(s, "multipliers", FIXED, "the set of --init's multipliers",
+           m.logits ? multipliers : json_null());
+}
+
 Settings settings_of(const Options *o, const Sources *sources, const Split *split) {
     const Config *c = &o->work.config;
     Settings s = {json_object(), {json_object(), json_object(), json_object()}, NULL};
@@ -98,6 +118,7 @@ Settings settings_of(const Options *o, const Sources *sources, const Split *spli
            c->family == LLAMA ? json_null() : json_string(FAMILIES[c->family].type));
     record(&s, "sliding_window", FIXED, "sliding_window of --init",
            c->sliding_window ? json_integer(c->sliding_window) : json_null());
+    record_kinds(&s, c);
     record(&s, "tied", FIXED, "tie_word_embeddings of --init", json_boolean(c->tied));
     record(&s, "norm_eps", FIXED, "rms_norm_eps of --init", json_real(c->norm_eps));
     record(&s, "rope_scaling", FIXED, "the RoPE scaling (of --init, or --rope-scaling)",

@@ -12,14 +12,15 @@ enum { LEAST_TO_OPEN = 300, FIRST_EXCHANGE = 100 };
     "NCCL_DEBUG=INFO shows the paths that NCCL chose"
 
 // NCCL takes memory for each peer at their first exchange: over 3 GiB on eight H100s.
-static void exchange_with_all_peers(const Split *split) {
+static void exchange_with_all_peers(const Split *split, const Config *c) {
     float *number = device_alloc(sizeof *number);
     device_zero(number, sizeof *number);
     for (Among ranks = AMONG_ALL; ranks <= AMONG_REPLICAS; ranks++) {
         comm_all_reduce(number, 1, SUM_FLOAT, ranks);
         comm_wait();
     }
-    attention_connect(split);
+    if (sliding_layers(c) < c->layers) attention_connect(split, 0);
+    if (sliding_layers(c) > 0) attention_connect(split, c->sliding_window);
     device_free(number);
 }
 
@@ -41,7 +42,7 @@ static Device open_and_connect(const Options *o, const Split *split) {
     if (backend.is_gpu) {
         watchdog_set(flag_given(o, "timeout") ? o->timeout : FIRST_EXCHANGE,
                      "the first exchange between the GPUs hangs. " WHAT_TO_TRY);
-        exchange_with_all_peers(split);
+        exchange_with_all_peers(split, &o->work.config);
         ranks_agree();
     }
     watchdog_set(o->timeout, NULL);

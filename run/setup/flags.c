@@ -26,7 +26,7 @@ const Flag FLAGS[] = {
     {.help = "Splitting"},
     {"attention", METHODS, F_CHOICE, AT(work.split.method), 0, 0, FREE, "(ring; hybrid with --bitwise RxU)", "how attention crosses ranks"},
     {"ulysses-degree", "U", F_INT, AT(work.split.ulysses_degree), 1, MAX_RANKS, FREE, "(gcd of CP degree and KV heads)", "ranks in a hybrid's Ulysses group"},
-    {"layout", LAYOUTS, F_CHOICE, AT(work.split.layout), 0, 0, NOTED, "(zigzag; contiguous under a short sliding window)", "who owns which position"},
+    {"layout", LAYOUTS, F_CHOICE, AT(work.split.layout), 0, 0, NOTED, "(zigzag; contiguous if all layers have a short window)", "who owns which position"},
     {"chunk", "N", F_TOKENS, AT(work.split.chunk), 1, MAX_SEQ_LEN, NOTED, "(half a shard; 128 at most with documents)", "tokens in a zigzag chunk"},
     {"dp", "N", F_INT, AT(work.split.dp), 1, MAX_RANKS, FREE, "1", "data-parallel groups; the CP degree is ranks / N"},
     {"bitwise", "R[xU]|none", F_BITWISE, AT(work.split.bitwise), 1, MAX_RANKS, NOTED, "(off)", "R shards of U slices: the same bits where the ring divides R and the CP degree divides R * U"},

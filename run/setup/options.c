@@ -249,6 +249,8 @@ static void settle_model(Options *o, const Sources *sources) {
     c->rope = settle_rope(o, base->rope, model);
     c->family = base->family;
     c->sliding_window = base->sliding_window;
+    memcpy(c->kinds, base->kinds, sizeof c->kinds);
+    c->multipliers = base->multipliers;
     c->tied = base->tied;
     c->norm_eps = base->norm_eps;
     config_check(c);
@@ -257,10 +259,10 @@ static void settle_model(Options *o, const Sources *sources) {
 
 static void settle_split(Options *o) {
     SplitRequest *split = &o->work.split;
-    split->sliding_window = o->work.config.sliding_window;
-    // Under a short sliding window, contiguous shards let the ring stop early, and are balanced to
-    // within 7%.
-    bool short_window = split->sliding_window && split->sliding_window <= split->seq_len / 8;
+    const Config *c = &o->work.config;
+    // If every layer has a short sliding window, contiguous shards let the ring stop early, and are
+    // balanced to within 7%.
+    bool short_window = sliding_layers(c) == c->layers && c->sliding_window <= split->seq_len / 8;
     if (short_window && !flag_given(o, "layout") && !flag_given(o, "chunk"))
         split->layout = LAYOUT_CONTIGUOUS;
     if (split->doc_token >= o->work.config.vocab)

@@ -38,7 +38,8 @@ static void time_attention(int tokens, Heads h, int shards) {
     Attention a;
     attention_reserve(&a, &split, h, true, &memory);
     int *one_document = host_alloc(tokens, sizeof *one_document);
-    attention_set_mask(&a, one_document);
+    Mask mask = mask_reserve(&split, 0, &memory);
+    mask_set(&mask, one_document);
     free(one_document);
 
     size_t q_size = (size_t)split.rows * h.heads * h.head_dim;
@@ -52,9 +53,9 @@ static void time_attention(int tokens, Heads h, int shards) {
     TAKE(&memory, lse, split.rows, h.heads);
     while (asked()) {
         Stamp start = device_stamp(LANE_COMPUTE);
-        attention_forward(&a, out, lse, q, kv);
+        attention_forward(&a, &mask, out, lse, q, kv);
         Stamp middle = device_stamp(LANE_COMPUTE);
-        attention_backward(&a, dq, dkv, dout, out, lse, q, kv);
+        attention_backward(&a, &mask, dq, dkv, dout, out, lse, q, kv);
         double both = device_seconds_between(start, device_stamp(LANE_COMPUTE));
         say("{\"forward\": %g, \"both\": %g}", device_seconds_between(start, middle), both);
     }

@@ -15,7 +15,17 @@ from .encoders import Encoder, HuggingFace
 from .faults import Faults
 from .shards import Shards
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # those that train --init reads
+# Those that train --init reads.
+FAMILIES = [
+    "llama",
+    "mistral",
+    "ministral",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+    "granite",
+    "granitemoehybrid",
+]
 USUAL_SEQ_LEN = 1024
 
 

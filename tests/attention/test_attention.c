@@ -286,10 +286,11 @@ static Results run_attention(SplitRequest request, Heads h, Inputs in, int ranks
     real *dout = upload_rows(&split, in.dout, result_width(OUT, h));
     real *got[RESULTS] = {device_poison(rows * result_width(OUT, h) * sizeof(real)), q, kv};
 
-    attention_set_mask(&a, in.tokens + split.dp.index * request.seq_len);
+    Mask mask = mask_reserve(&split, test_window, &memory);
+    mask_set(&mask, in.tokens + split.dp.index * request.seq_len);
     attention_scatter(&a, q, kv);
-    attention_forward(&a, got[OUT], lse, q, kv);
-    attention_backward(&a, got[DQ], got[DKV], dout, got[OUT], lse, q, kv);
+    attention_forward(&a, &mask, got[OUT], lse, q, kv);
+    attention_backward(&a, &mask, got[DQ], got[DKV], dout, got[OUT], lse, q, kv);
 
     Results results;
     for (int r = 0; r < RESULTS; r++) {
@@ -309,11 +310,10 @@ static double *check_results(Results got, const SplitRequest *request, Heads h, 
     int length = request->seq_len, pair = 2 * h.head_dim, group = h.heads / h.kv_heads;
     size_t q_count = (size_t)length * result_width(DQ, h);
     size_t kv_count = (size_t)length * result_width(DKV, h);
-    AttentionSolution s = reference_attention(
-        (AttentionProblem){length, length, h, in.q + sequence * q_count,
-                           in.kv + sequence * kv_count, in.dout + sequence * q_count,
-                           reference_mask(in.tokens + sequence * length, length, request->doc_token,
-                                          request->sliding_window)});
+    AttentionSolution s = reference_attention((AttentionProblem){
+        length, length, h, in.q + sequence * q_count, in.kv + sequence * kv_count,
+        in.dout + sequence * q_count,
+        reference_mask(in.tokens + sequence * length, length, request->doc_token, test_window)});
     Sum *want[RESULTS] = {s.out, s.dq, case_alloc(kv_count, sizeof(Sum))};
     for (size_t i = 0; i < 2 * q_count; i++) {
         Sum *sum = &want[DKV][i / pair / group * pair + i % pair];
@@ -406,7 +406,7 @@ static void test_windows(void) {
             for (int held = 1; held <= (layout == LAYOUT_CONTIGUOUS ? 2 : 1); held++) {
                 SplitRequest r = plain_request(16 * held * world.size);
                 r.layout = layout;
-                r.sliding_window = windows[i];
+                test_window = windows[i];
                 if (held > 1) r.bitwise = (Bitwise){held * world.size, 1};
                 with_documents(r, (Heads){2, 1, head_size(4, 32)}, i % 2 * 20);
             }

@@ -65,7 +65,8 @@ static void check_spans(const Layout *l, const int *hands, const int *tokens, in
                                s.hi <= rows,
                            "position %d sees rows [%d, %d) of shard %d, after [%d, %d)", query,
                            s.lo, s.hi, other, last.lo, last.hi);
-                check_that(step < l->steps || s.lo == s.hi, "the ring ends before step %d", step);
+                check_that(step < layout_steps(l, sliding_window) || s.lo == s.hi,
+                           "the ring ends before step %d", step);
                 last = s;
             }
         }
@@ -119,7 +120,7 @@ static void test_random(void) {
         const int *hands = deal(&l);
         check_positions(&l, hands);
         check_spans(&l, hands, random_tokens(r.seq_len, 10, random_int(1, r.seq_len)), r.doc_token,
-                    r.sliding_window);
+                    test_window);
         check_ranks(&r, h.kv_heads, ranks, &l, hands);
         if (r.bitwise.shards) {
             r.method = ATTENTION_RING;

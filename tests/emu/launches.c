@@ -10,8 +10,7 @@ int main(int argc, char **argv) {
     ranks_start();
     if (argc != 5) refuse("the top of tests/emu/launches.c has the arguments");
     int length = strtol(argv[1], NULL, 10), document = strtol(argv[2], NULL, 10);
-    SplitRequest request = {
-        .seq_len = length, .dp = 1, .doc_token = 1, .sliding_window = strtol(argv[3], NULL, 10)};
+    SplitRequest request = {.seq_len = length, .dp = 1, .doc_token = 1};
     device_open(1);
     flash_use_hopper(!strcmp(argv[4], "hopper"));
 
@@ -21,7 +20,8 @@ int main(int argc, char **argv) {
     attention_reserve(&a, &split, (Heads){1, 1, 64}, true, &memory);
     int *tokens = host_alloc(length, sizeof *tokens);
     for (int i = 0; document && i < length; i += document) tokens[i] = request.doc_token;
-    attention_set_mask(&a, tokens);
+    Mask mask = mask_reserve(&split, strtol(argv[3], NULL, 10), &memory);
+    mask_set(&mask, tokens);
     free(tokens);
 
     real *q, *kv, *out;
@@ -30,7 +30,7 @@ int main(int argc, char **argv) {
     TAKE(&memory, kv, split.rows, 2 * 64);
     TAKE(&memory, out, split.rows, 64);
     TAKE(&memory, lse, split.rows, 1);
-    attention_forward(&a, out, lse, q, kv);
-    attention_backward(&a, q, kv, out, out, lse, q, kv);
+    attention_forward(&a, &mask, out, lse, q, kv);
+    attention_backward(&a, &mask, q, kv, out, out, lse, q, kv);
     ranks_exit(0);
 }

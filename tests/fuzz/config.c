@@ -13,6 +13,7 @@ static void check_round_trip(const Config *c, const json_t *source) {
     assert(!error);
     json_t *first = config_to_json(c, NULL, 1), *second = config_to_json(&again, NULL, 1);
     assert(json_equal(first, second) && again.sliding_window == c->sliding_window);
+    assert(!memcmp(again.kinds, c->kinds, sizeof c->kinds));
     json_decref(first);
     json_decref(second);
     json_decref(saved);

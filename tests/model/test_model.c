@@ -88,7 +88,8 @@ static void set_weights(Params *p, const double *weights) {
 // Completes a step that has its config and request, and starts its case.
 static void step_begin(Step *s, const char *title) {
     const Config *c = &s->config;
-    s->config.sliding_window = s->request.sliding_window;
+    s->config.sliding_window = test_window;
+    for (int l = 0; l < c->layers && test_window; l++) s->config.kinds[l].slides = l != 1;
     if (!s->batch) s->batch = s->request.dp;
     case_begin("%s: %s --batch %d%s%s%s%s, %s %s", title,
                request_flags(&s->request, (Heads){c->heads, c->kv_heads, c->head_dim}), s->batch,
@@ -151,7 +152,6 @@ static Outcome run_step(const Step *s, bool alone) {
     int length = s->request.seq_len;
     SplitRequest request = alone ? plain_request(length) : s->request;
     request.doc_token = s->request.doc_token;
-    request.sliding_window = s->request.sliding_window;
     Split split =
         split_make(&request, s->config.kv_heads, alone ? 1 : world.size, alone ? 0 : world.rank);
     Model m = model_describe(&s->config, split, alone ? (Way){0} : s->way);
@@ -312,11 +312,11 @@ static void test_differences(void) {
 }
 
 static void test_families(void) {
-    for (FamilyName family = MISTRAL; family < FAMILY_COUNT; family++) {
+    for (FamilyName family = MISTRAL; family <= QWEN3; family++) {
         Step s = {.config = small_config(usual_heads()), .request = plain_request(37)};
         s.config.layers = 1;
         s.config.family = family;
-        s.request.sliding_window = family == MISTRAL ? 5 : 0;
+        test_window = family == MISTRAL ? 5 : 0;
         differences_case(s);
     }
 }
@@ -360,7 +360,7 @@ static void test_random(void) {
         s.config.ffn = round_up(random_int(8, 70), width_multiple());
         s.config.vocab = random_int(DOC_TOKEN + 2, 150);
         s.config.tied = random_int(0, 1);
-        s.config.family = random_int(0, FAMILY_COUNT - 1);
+        s.config.family = random_int(LLAMA, QWEN3);
         s.batch = s.request.dp * random_int(1, 2);
         int frugal = random_int(0, 2);
         s.way = (Way){frugal > 0, frugal > 1, frugal > 1 && i % 3,

@@ -59,8 +59,8 @@ static void embed_case(int rows, int dim, int vocab) {
     int *device_tokens = device_copy(tokens, rows * sizeof *tokens);
     real *x = blank_reals(count);
     float *dtable = upload_floats(before, table_count);
-    embed_forward(x, device_tokens, upload_reals(table, table_count), rows, dim);
-    embed_backward(dtable, upload_reals(dx, count), device_tokens, rows, dim);
+    embed_forward(x, device_tokens, upload_reals(table, table_count), 1, rows, dim);
+    embed_backward(dtable, upload_reals(dx, count), device_tokens, 1, rows, dim);
     check_equal("x", download_reals(x, count), want_x, count);
     check_floats("dtable", dtable, want_dtable, table_count);
     case_end();

@@ -219,12 +219,7 @@ static double *feed_forward(const Decoder *m, const double *x) {
 
 double *reference_losses(const Config *config, const Params *params, const double *weights,
                          const int *window, int length, int doc_token) {
-    Decoder m = {config,
-                 params,
-                 weights,
-                 length,
-                 reference_mask(window, length, doc_token, config->sliding_window),
-                 ""};
+    Decoder m = {config, params, weights, length, NULL, ""};
     int dim = config->dim, vocab = config->vocab;
     const double *table = tensor(&m, "model.embed_tokens", "weight", vocab, dim);
     double *x = case_alloc((size_t)length * dim, sizeof *x);
@@ -232,6 +227,8 @@ double *reference_losses(const Config *config, const Params *params, const doubl
 
     for (int layer = 0; layer < config->layers; layer++) {
         snprintf(m.prefix, sizeof m.prefix, "model.layers.%d.", layer);
+        int sliding_window = config->kinds[layer].slides ? config->sliding_window : 0;
+        m.visible = reference_mask(window, length, doc_token, sliding_window);
         const double *update = self_attention(&m, normalized(&m, "input_layernorm", x));
         for (int i = 0; i < length * dim; i++) x[i] += update[i];
         update = feed_forward(&m, normalized(&m, "post_attention_layernorm", x));

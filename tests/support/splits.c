@@ -4,7 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+int test_window;
+
 SplitRequest plain_request(int seq_len) {
+    test_window = 0;
     return (SplitRequest){.seq_len = seq_len, .dp = 1, .doc_token = NO_DOCUMENTS};
 }
 
@@ -28,7 +31,7 @@ SplitRequest random_request(Heads *h, int ranks, int longest) {
     r.layout = (LayoutKind)random_int(LAYOUT_ZIGZAG, LAYOUT_STRIPED);
     if (r.layout == LAYOUT_ZIGZAG && random_int(0, 1)) r.chunk = random_int(1, 40);
     if (random_int(0, 1)) r.doc_token = DOC_TOKEN;
-    if (random_int(0, 2) == 0) r.sliding_window = random_int(1, random_int(1, r.seq_len));
+    if (random_int(0, 2) == 0) test_window = random_int(1, random_int(1, r.seq_len));
     if (random_int(0, 2) == 0) r.bitwise = (Bitwise){degree * random_int(1, degree > 4 ? 2 : 3), 1};
 
     int ulysses = 1;
@@ -62,7 +65,7 @@ const char *request_flags(const SplitRequest *r, Heads h) {
     append_flag(text, sizeof text, "--bitwise", r->bitwise.shards, 0);
     append_flag(text, sizeof text, "x", r->bitwise.slices, r->bitwise.shards > 0);
     append_flag(text, sizeof text, "--doc-token", r->doc_token, NO_DOCUMENTS);
-    append_flag(text, sizeof text, "under a window of", r->sliding_window, 0);
+    append_flag(text, sizeof text, "under a window of", test_window, 0);
     return text;
 }
 

@@ -6,7 +6,10 @@
 
 enum { DOC_TOKEN = 3 };
 
-// The ring in the default layout, with one group and no documents.
+// Of the case at hand, or 0. Each of the next two functions sets it.
+extern int test_window;
+
+// The ring in the default layout, with one group, no documents and no sliding window.
 SplitRequest plain_request(int seq_len);
 
 // Any request that is valid for `ranks` ranks, and head counts that go with it.
