@@ -101,7 +101,7 @@ void ring_backward(Ring *ring, const Mask *mask, real *dq, real *dkv, const real
                 if (j == 0) comm_wait(); // only the first shard's sum comes from another rank
                 flash_fold(conveyor_shard(&sums, j, step), ring->head_dkv, piece, ring->h);
             }
-            if (j == 0 && seen.lo == seen.hi) comm_wait();
+            if (j == 0 && seen.lo == seen.hi) comm_wait(); // the hops must end, even with no kernel
         }
     }
     conveyor_send_home(&sums, steps, dkv, ring->kv_slots);

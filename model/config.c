@@ -25,7 +25,8 @@ const Family FAMILIES[FAMILY_COUNT] = {
     [SMOLLM3] = {"smollm3", "SmolLM3ForCausalLM",
                  .defaults = BIASES "'num_key_value_heads': 4, 'max_position_embeddings': 32768, "
                              "'tie_word_embeddings': true, 'rope_theta': 2e6, 'layer_types': null, "
-                             "'use_sliding_window': false, 'no_rope_layers': null, "
+                             "'use_sliding_window': false, 'sliding_window': null, "
+                             "'no_rope_layers': null, "
                              "'no_rope_layer_interval': 4"},
     [GRANITE] = {"granite", "GraniteForCausalLM", .defaults = BIASES MULTIPLIERS},
     [GRANITE4] = {"granitemoehybrid", "GraniteMoeHybridForCausalLM", .fused_ffn = true,

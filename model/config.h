@@ -16,8 +16,8 @@ typedef enum {
 } FamilyName;
 typedef struct {
     const char *type, *architecture; // as config.json names them
-    // In JSON, what transformers assumes where a config is silent, and unlike for Llama. The family
-    // has one of the switches of config_json.c only if it is here.
+    // In JSON, what transformers assumes where a config is silent. Of the SWITCHES in
+    // config_json.c, the family has only those that are listed here.
     const char *defaults;
     bool qkv_bias;
     bool head_norm; // RMSNorm on each head of Q and K, before RoPE

@@ -41,6 +41,9 @@ static json_t *as_seen_by(FamilyName family, const json_t *object) {
     return seen;
 }
 
+// For a config that as_seen_by has made. The switch may still be null.
+static bool family_has(const json_t *seen, const char *key) { return json_object_get(seen, key); }
+
 // Fields that would change the maths, each with the only value that works.
 static const char *check_features(const json_t *object) {
     static const struct {
@@ -177,7 +180,6 @@ static const char *check_length(const json_t *object, const char *key, int layer
 
 static const char *parse_rope_layers(Config *c, const json_t *object) {
     const json_t *has_rope = field(object, "no_rope_layers"); // whatever its name suggests
-    const json_t *positions = json_object_get(object, "position_embedding_type");
     const char *error = check_length(object, "no_rope_layers", c->layers);
     int interval = WHOLE(object, "no_rope_layer_interval", INT_MAX, INT_MAX);
     for (int l = 0; l < c->layers && !error; l++) {
@@ -186,7 +188,9 @@ static const char *parse_rope_layers(Config *c, const json_t *object) {
         if (has_rope && !lacks && strcmp(listed.text, "1") != 0 && strcmp(listed.text, "true") != 0)
             error = problem("no_rope_layers has %s, but only 0 and 1 work", listed.text);
         c->kinds[l].lacks_rope = has_rope ? lacks : (l + 1) % interval == 0;
-        if (positions) c->kinds[l].lacks_rope = strcmp(text(positions), "rope") != 0;
+        if (family_has(object, "position_embedding_type"))
+            c->kinds[l].lacks_rope =
+                strcmp(text(field(object, "position_embedding_type")), "rope") != 0;
     }
     return error;
 }
@@ -195,31 +199,40 @@ static const char *parse_rope_layers(Config *c, const json_t *object) {
 // Granite 4's are then all Mamba.
 static const char *usual_type(const Config *c, const json_t *object, int layer) {
     if (c->family == GRANITE4) return "mamba";
-    bool slides =
-        field(object, "sliding_window") && layer >= whole_value(field(object, "max_window_layers"));
+    const json_t *first = field(object, "max_window_layers");
+    bool slides = field(object, "sliding_window");
+    if (family_has(object, "max_window_layers"))
+        slides &= layer >= (first ? whole_value(first) : 28);
     if (c->family == SMOLLM3)
-        slides = c->kinds[layer].lacks_rope && json_is_true(field(object, "use_sliding_window"));
+        slides &= c->kinds[layer].lacks_rope && json_is_true(field(object, "use_sliding_window"));
     return slides ? "sliding_attention" : "full_attention";
 }
 
 static const char *parse_windows(Config *c, const json_t *object) {
-    const json_t *types = field(object, "layer_types"),
-                 *on = json_object_get(object, "use_sliding_window");
-    bool has_window = field(object, "sliding_window"), is_on = !on || json_is_true(on);
+    const json_t *types = field(object, "layer_types");
+    bool may_slide = family_has(object, "sliding_window") && c->family != SMOLLM3;
+    bool has_window = field(object, "sliding_window");
+    if (family_has(object, "use_sliding_window"))
+        has_window &= json_is_true(field(object, "use_sliding_window"));
     const char *error = check_length(object, "layer_types", c->layers);
     for (int l = 0; l < c->layers && !error; l++) {
         const char *type = types ? text(json_array_get(types, l)) : usual_type(c, object, l);
         bool slides = !strcmp(type, "sliding_attention");
-        bool is_full = !strcmp(type, "full_attention") || !strcmp(type, "attention");
-        if (!is_full && !(slides && json_object_get(object, "sliding_window")))
-            error = problem("by layer_types or its default, layer %d is of the type %s, which "
-                            "does not work in this family",
-                            l, types ? show(json_array_get(types, l)).text : type);
-        c->kinds[l].slides = slides && has_window && is_on;
+        bool is_full = !strcmp(type, "full_attention") ||
+                       (c->family == GRANITE4 && !strcmp(type, "attention"));
+        if (!is_full && !(slides && may_slide))
+            error = problem("by layer_types or its default, layer %d is of the type %s, but only "
+                            "full_attention%s works in this family",
+                            l, types ? show(json_array_get(types, l)).text : type,
+                            text_if(may_slide, " or sliding_attention"));
+        c->kinds[l].slides = slides && has_window;
     }
-    if (sliding_layers(c)) c->sliding_window = WHOLE(object, "sliding_window", 0, INT_MAX);
-    // transformers reads a Mistral whose layers differ as a Ministral.
-    if (c->family == MISTRAL && sliding_layers(c) % c->layers) c->family = MINISTRAL;
+    int sliding = sliding_layers(c);
+    if (sliding) c->sliding_window = WHOLE(object, "sliding_window", 0, INT_MAX);
+    // transformers reads a Mistral whose layers differ as a Ministral, and runs no Ministral that
+    // has no window.
+    if (c->family == MINISTRAL && !has_window) c->family = MISTRAL;
+    if (c->family == MISTRAL && sliding > 0 && sliding < c->layers) c->family = MINISTRAL;
     return error;
 }
 
@@ -239,7 +252,7 @@ static const char *parse_config(Config *c, const json_t *object) {
         *size = WHOLE(object, size_key(c->family, i), worked_out, SIZES[i].most);
     }
     c->norm_eps = POSITIVE(object, "rms_norm_eps", 1e-6);
-    if (json_object_get(object, "logits_scaling"))
+    if (family_has(object, "logits_scaling"))
         c->multipliers = (Multipliers){
             POSITIVE(object, "embedding_multiplier", 0), POSITIVE(object, "residual_multiplier", 0),
             POSITIVE(object, "attention_multiplier", 0), POSITIVE(object, "logits_scaling", 0)};
@@ -312,9 +325,12 @@ json_t *config_to_json(const Config *c, const json_t *source, int seq_len) {
     // A linear scaling has no place for the length that a later stage must scale from.
     if (r->scaling == ROPE_LINEAR)
         json_object_set_new(object, ORIGINAL, json_integer(r->original_context));
-    // Version 4 ignores a Mistral's layer_types, and knows Granite 4's only by their old name.
-    if (c->family == MISTRAL && !c->sliding_window)
+    // With layer_types, transformers takes a Mistral for a Ministral, which must have a window.
+    if (c->family == MISTRAL && !c->sliding_window) {
         json_object_set_new(object, "sliding_window", json_null());
+        json_object_del(object, "layer_types");
+    }
+    // Version 4 knows Granite 4's layers only by their old name.
     for (int l = 0; c->family == GRANITE4 && l < c->layers; l++)
         json_array_set_new(json_object_get(object, "layer_types"), l, json_string("attention"));
     json_object_del(object,

@@ -23,7 +23,8 @@ static json_t *read_object(const char *folder, const char *name) {
     return object;
 }
 
-// Python writes a limit that only Mamba layers have as Infinity, which is no JSON.
+// Python may write Infinity, which is no JSON, in a limit that only Mamba layers have. Nothing
+// reads that, so it becomes 99999999.
 static json_t *read_config(const char *folder) {
     Bytes file;
     check(file_map(&file, path_in(folder, "config.json").text), folder, "config.json");
@@ -32,7 +33,8 @@ static json_t *read_config(const char *folder) {
     if (body.size) memcpy(text, body.data, body.size);
     char *limit = strstr(text, "\"time_step_limit\""),
          *infinity = limit ? strstr(limit, "Infinity") : NULL;
-    if (infinity) memset(infinity, '9', strlen("Infinity"));
+    if (infinity && infinity < limit + strcspn(limit, "]"))
+        memset(infinity, '9', strlen("Infinity"));
     json_t *object;
     check(object_parse(&object, (Bytes){(uint8_t *)text, body.size}), folder, "config.json");
     free(text);
@@ -106,6 +108,10 @@ static void read_description(Pretrained *s, const char *base, bool resumes) {
     s->weights = is_adapter ? find_base(folder, base, resumes) : folder;
     s->tokenizer = folder;
     s->json = read_config(s->weights);
+    // Version 0.2.0 took a list that is too long, and its runs must go on.
+    json_t *types = json_object_get(s->json, "layer_types");
+    size_t layers = whole_value(json_object_get(s->json, "num_hidden_layers"));
+    while (resumes && json_array_size(types) > layers) json_array_remove(types, layers);
     check(config_from_json(&s->stored, s->json), s->weights, "config.json");
     if (!resumes) refuse_other_weights(s->weights, s->json);
     s->config = s->stored;

@@ -246,7 +246,8 @@ static void settle_model(Options *o, const Sources *sources) {
         refuse("--heads %d does not divide --dim %d; change one, or give --head-dim", c->heads,
                c->dim);
     if (!c->head_dim) c->head_dim = c->dim / c->heads;
-    c->rope = settle_rope(o, base->rope, model);
+    bool has_rope = !model || layers_without_rope(base) < base->layers;
+    c->rope = has_rope ? settle_rope(o, base->rope, model) : base->rope;
     c->family = base->family;
     c->sliding_window = base->sliding_window;
     memcpy(c->kinds, base->kinds, sizeof c->kinds);

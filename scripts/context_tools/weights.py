@@ -123,6 +123,7 @@ def read_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The config, and the tensors that train would load."""
     config, names = read_json(folder / "config.json"), [WEIGHTS]
     entry = WEIGHTS if (folder / WEIGHTS).exists() else INDEX
+    config.setdefault("tie_word_embeddings", config.get("model_type") == "smollm3")
     config.pop("time_step_limit", None)  # Mamba's, whose infinity is no JSON
     if (config.pop("transformers_weights", None) or entry) != entry:
         raise InputError(f"transformers_weights in {folder} names another file than {entry}")
