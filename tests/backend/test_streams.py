@@ -20,8 +20,14 @@ def digest(folder):
 
 @pytest.mark.parametrize(
     "method, ranks, seeds",
-    [("ring", 3, 20), ("ulysses", 2, 20), ("hybrid --bitwise 4 --recompute", 4, 3)],
-    ids=["ring", "ulysses", "bitwise"],
+    [
+        ("ring", 3, 20),
+        # Words are so short that a rank needs only its neighbours' keys, at steps 1 and 3.
+        ("ring --doc-token 32 --seq-len 90 --batch 1", 4, 3),
+        ("ulysses", 2, 20),
+        ("hybrid --bitwise 4 --recompute", 4, 3),
+    ],
+    ids=["ring", "ring with an empty step", "ulysses", "bitwise"],
 )
 def test_all_schedules_give_one_hash(tmp_path, text, method, ranks, seeds):
     for seed in range(seeds):

@@ -8,6 +8,7 @@ from harness import REFERENCE, read_log, train
 # Loss, absolute, and gradient norm, relative. PyTorch itself is off by 6e-7 and 1e-6 in fp32 and
 # by 1e-3 and 4e-3 in bf16. Losing the dK of half the sequence gives 7e-3 and 1e-1.
 FP32, BF16 = (2e-5, 1e-4), (1e-2, 3e-2)
+GOLDEN_BF16 = (3e-2, 0.12)  # PyTorch's own bf16 is off by 1.1e-2 and 6% on the sharper models
 
 
 def cases(folder=REFERENCE):
@@ -29,8 +30,12 @@ def follows_the_curve(scratch, name, ranks, flags, backend, folder=REFERENCE, to
     model = edited(folder / want.get("model", "model"), want.get("edits", {}), scratch / "model")
     inputs = f"--init '{model}' --data {folder / want['data']}"
     train(f"{inputs} --out '{out}' {want['flags']} {flags}", backend, ranks)
+    logged_the_curve(out, want, tolerances or (FP32 if backend == "cpu" else BF16))
+
+
+def logged_the_curve(out, want, tolerances):
     got = {key: [step[key] for step in read_log(out)] for key in ("loss", "grad_norm", "lr")}
-    loss_error, norm_error = tolerances or (FP32 if backend == "cpu" else BF16)
+    loss_error, norm_error = tolerances
     assert got["loss"] == pytest.approx(want["loss"], abs=loss_error, rel=0)
     assert got["grad_norm"] == pytest.approx(want["grad_norm"], abs=0, rel=norm_error)
     assert got["lr"] == pytest.approx(want["lr"], abs=0, rel=1e-12)

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from curves import BF16, FP32, cases
+from curves import BF16, FP32, GOLDEN_BF16, cases
 from harness import CUDA_SOURCE, REFERENCE, SHARED, passes, read_log, train
 from lora import BRIEF, FIRST_A, WEIGHTS
 from models import write_model
@@ -14,7 +14,6 @@ from safetensors.numpy import load_file
 OWN, GOLDEN = REFERENCE / "adapters", SHARED / "golden/lora-llama"
 NEEDS_SHARED = pytest.mark.skipif(not GOLDEN.is_dir(), reason="needs ../shared")
 GOLDEN_RUNS = ["decay", "no_decay", "embeddings_and_norms"]
-GOLDEN_BF16 = (3e-2, 0.12)  # PyTorch's own bf16 is off by 1.1e-2 and 6% on that model
 SPLITS = {1: "", 2: "--attention ulysses --fsdp all", 3: "--recompute", 4: "--dp 2 --fsdp 2"}
 
 

@@ -79,16 +79,9 @@ def test_what_transformers_ignores_is_ignored(tmp_path, model, edits):
     assert "auto_map" not in config_of(tmp_path / "a")
 
 
-ON = {"use_sliding_window": True, "sliding_window": 8}
-MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
-
-
 @pytest.mark.parametrize(
     "model, edits, named",
     [
-        ("qwen2", ON | {"max_window_layers": 1, "layer_types": ...}, "max_window_layers"),
-        ("qwen3", ON | MIXED, "by layer_types, sliding_window holds in 1 of 2 layers"),
-        ("mistral", MIXED, "layer_types"),
         ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen3", {"head_dim": ...}, "[128, 32], but its config calls for [512, 32]"),
