@@ -20,7 +20,8 @@ import transformers
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "tests/helpers"))
-from families import FAMILIES, REFERENCE, write_family  # noqa: E402
+from families import FAMILIES, REFERENCE, read_bf16, write_family  # noqa: E402
+from models import encode  # noqa: E402
 
 REAL = "ibm-granite/granite-4.0-350m"
 TRAIN, EXPORT = ROOT / "build/cpu/train", [sys.executable, ROOT / "scripts/export"]
@@ -54,9 +55,21 @@ def loss_of(model, tokens=TOKENS):
     return torch.nn.functional.cross_entropy(logits, tokens[1:]).item()
 
 
+def write_source(name):
+    """Version 4 ignores a Granite 4's head_dim, so its heads are cut down to dim / heads."""
+    if not name.startswith("granite4"):
+        return write_family(Path(name), name)
+    folder = write_family(Path(name), name, head_dim=...)
+    cuts = {"q_proj": np.s_[:32], "k_proj": np.s_[:16], "v_proj": np.s_[:16]}
+    cuts["o_proj"] = np.s_[:, :32]
+    tensors = {k: x[cuts.get(k.split(".")[-2], ...)] for k, x in read_bf16(folder).items()}
+    (folder / "model.safetensors").write_bytes(encode(tensors))
+    return folder
+
+
 def gaps_of(name):
     tuning = ["--data", REFERENCE / "text.txt", "--steps", 6, "--lr", 1e-2]
-    source, gaps = write_family(Path(name), name), {}
+    source, gaps = write_source(name), {}
     for kind, flags in {"checkpoint": [], "with YaRN": ["--rope-scaling", "yarn:4"]}.items():
         ours = our_loss(f"{name} {kind}", TOKENS, "--init", source, *tuning, *flags)
         gaps[kind] = abs(ours - loss_of(load(f"{name} {kind}/latest")))
@@ -70,8 +83,8 @@ def gaps_of(name):
         "input_linear.lora" in k for k in adapted.state_dict()
     )
     gaps["PEFT"] = abs(ours - loss_of(adapted))
-    run(*EXPORT, out, "--out", f"{name} export", "--dtype", "fp32")
-    gaps["export"] = abs(ours - loss_of(load(f"{name} export")))
+    run(*EXPORT, out, "--out", f"{name}_export", "--dtype", "fp32")
+    gaps["export"] = abs(ours - loss_of(load(f"{name}_export")))
     return gaps
 
 
