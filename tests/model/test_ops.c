@@ -340,7 +340,8 @@ static void test_small_adapter(void) {
     WeightView w[LAYER_WEIGHTS] = {0}, head[HEAD_WEIGHTS] = {0};
     w[DOWN] = (WeightView){.matrix = upload_reals(random_reals(WIDTH * WIDTH, 1), WIDTH * WIDTH),
                            .out = WIDTH,
-                           .in = WIDTH};
+                           .in = WIDTH,
+                           .scale = 1};
     head[FINAL_NORM] = (WeightView){.vector = upload_floats(x, WIDTH), .out = 1, .in = WIDTH};
     double *zeros = case_alloc(CELLS, sizeof *zeros);
     Rows r = {.count = ROWS, .norm_eps = 1e-5f, .hidden = upload_reals(x, CELLS)};
