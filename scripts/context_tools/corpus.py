@@ -14,7 +14,7 @@ from tqdm import tqdm
 from xopen import xopen
 
 from . import records, tables
-from .faults import Faults, InputError
+from .faults import Faults, InputError, stop_if_signalled
 from .pieces import Piece, cut_document
 from .tables import Rows
 
@@ -104,6 +104,7 @@ def read_file(path: Path, field: str, faults: Faults, bar: Any) -> Iterator[Item
         with path.open("rb") as raw:
             start = bar.n
             for item in file_items(raw, field, faults):
+                stop_if_signalled()
                 bar.update(start + raw.tell() - bar.n)
                 yield item
     except InputError:

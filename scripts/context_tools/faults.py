@@ -6,8 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from threading import Event
 
 from .console import stop
+
+SIGNALLED = Event()
 
 
 class InputError(Exception):
@@ -41,12 +44,29 @@ class Faults:
                 self.examples.append(f"{where}: {error}")
 
 
+def interrupt(*_: object) -> None:
+    SIGNALLED.set()
+    raise KeyboardInterrupt
+
+
+def stop_if_signalled() -> None:
+    """Python's file objects can swallow a KeyboardInterrupt, or turn it into another error."""
+    if SIGNALLED.is_set():
+        raise KeyboardInterrupt
+
+
 @contextmanager
 def reported(out: Path, outcome: str) -> Iterator[None]:
-    """Ends a tool that writes to `out` with one line for any error. SIGTERM lets it clean up."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Ends a tool that writes to `out` with one line for any error. Signals let it clean up."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, interrupt)
     try:
-        yield
+        try:
+            yield
+        except Exception:
+            stop_if_signalled()
+            raise
     except InputError as error:
         stop(2, error)
     except OSError as error:
@@ -56,6 +76,8 @@ def reported(out: Path, outcome: str) -> Iterator[None]:
 
 
 def sync_files(folder: Path) -> None:
+    """The last step before a result is published, which a run that was cancelled never passes."""
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
+    stop_if_signalled()

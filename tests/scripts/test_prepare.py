@@ -19,7 +19,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from corpora import as_bytes, tokens, write_tokenizer
-from harness import ROOT, SMALL, error_line, read_log, train
+from harness import ROOT, SMALL, error_line, read_log, script, train
 
 from context_tools import corpus, pieces, shards
 
@@ -329,8 +329,50 @@ def test_a_cancelled_run_leaves_nothing(tmp_path):
     with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as process:
         process.stderr.read(1)  # the progress bar
         process.terminate()
-        assert "error: interrupted" in process.stderr.read()
+        assert "error: interrupted" in process.communicate(timeout=120)[1]
     assert process.returncode == 1 and list(tmp_path.iterdir()) == [endless]
+
+
+# Runs prepare with a signal whose exception a library hides, as Python's file objects can.
+HIDING = """
+import signal
+from context_tools import corpus, prepare
+
+def hiding(*arguments, **options):
+    try:
+        signal.raise_signal(signal.{signal})
+    except KeyboardInterrupt:
+        {instead}
+    return original(*arguments, **options)
+
+def reading(*arguments):
+    for item in read_items(*arguments):
+        print("read an item")
+        yield item
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+original, {function} = {function}, hiding
+read_items, prepare.read_items = prepare.read_items, reading
+prepare.main()
+"""
+
+
+@pytest.mark.parametrize(
+    "function, signal, instead, flags",
+    [
+        ("corpus.xopen", "SIGTERM", "pass", []),
+        ("corpus.xopen", "SIGINT", "raise SystemError", []),
+        ("corpus.xopen", "SIGTERM", "raise SystemError", ["--skip-bad"]),
+        ("prepare.hold_out", "SIGINT", "pass", []),
+    ],
+)
+def test_a_hidden_signal_still_cancels(tmp_path, function, signal, instead, flags):
+    (source := tmp_path / "text.txt").write_text(TEXT)
+    program = HIDING.format(function=function, signal=signal, instead=instead)
+    argv = [sys.executable, "-c", program, source, "--out", tmp_path / "out", *flags]
+    output = script(argv, 1, cwd=ROOT / "scripts", timeout=60)
+    assert "error: interrupted" in output and list(tmp_path.iterdir()) == [source]
+    assert ("read an item" in output) == (function == "prepare.hold_out")
 
 
 def test_a_python_without_the_packages_hands_over_to_the_venv(tmp_path, text):
