@@ -13,6 +13,8 @@ from harness import CUDA_SOURCE, ENV, REFERENCE, ROOT, SHARED, read_log, refused
 from lora import val_loss
 from safetensors.numpy import load_file
 
+from context_tools.weights import checksum
+
 CURVES = json.loads((REFERENCE / "families.json").read_text())
 GOLDEN, TEXT = SHARED / "golden", REFERENCE / "text.txt"
 NEEDS_SHARED = pytest.mark.skipif(not (GOLDEN / "granite").is_dir(), reason="needs ../shared")
@@ -129,6 +131,7 @@ def test_bitwise_gives_one_hash(tmp_path, name):
         ("smollm3", {"no_rope_layers": [1, 2]}, "no_rope_layers has 2"),
         ("smollm3", {"no_rope_layer_interval": 0}, "no_rope_layer_interval is 0"),
         ("ministral", {"layer_types": [FULL, "chunked_attention"]}, "chunked_attention"),
+        ("ministral", {"layer_types": [FULL, "attention"]}, 'of the type "attention"'),
         ("ministral", {"head_dim": ...}, "head_dim is missing"),
         ("ministral", {"model_type": "ministral3"}, 'model_type is "ministral3"'),
         ("qwen3", {"layer_types": [FULL] * 3}, "layer_types is no list with one entry"),
@@ -158,6 +161,48 @@ def test_an_export_merges_an_adapter_into_the_fused_matrix(tmp_path):
         val_loss(model, TEXT, tmp_path / f"on-{model.name}") for model in (base, adapter, out)
     )
     assert abs(merged - adapted) < FP32[0] and abs(without - adapted) > 1e-3
+
+
+@pytest.mark.parametrize("name", ["ministral", "mistral"])
+def test_a_model_with_no_window_is_saved_as_a_plain_mistral(tmp_path, name):
+    """With layer_types, transformers takes it for a Ministral, and fails for want of a window."""
+    model = write_family(tmp_path / "model", name, sliding_window=None)
+    train(f"--init {model} {QUICK} --out {tmp_path}/run")
+    saved = config_of(tmp_path / "run/latest")
+    assert (saved["model_type"], saved["sliding_window"]) == ("mistral", None)
+    assert "layer_types" not in saved
+
+
+@pytest.mark.parametrize("with_init", [False, True])
+def test_a_run_with_too_many_layer_types_resumes(tmp_path, with_init):
+    """Version 0.2.0 took such a list from a model, and saved it."""
+    model = write_family(tmp_path / "model", "qwen3", layer_types=[FULL] * 2)
+    flags, latest = f"--init {model} {QUICK} --steps 2", tmp_path / "cut/latest"
+    train(f"{flags} --out {tmp_path}/whole")
+    train(f"{flags} --out {tmp_path}/cut --stop-after 1")
+    for folder in (model, latest):
+        config = config_of(folder) | {"layer_types": [FULL] * 3}
+        (folder / "config.json").write_text(json.dumps(config))
+    sums = json.loads((latest / "checksums.json").read_text())
+    sums["config.json"] = f"{checksum((latest / 'config.json').read_bytes(), 0) % 2**64:016x}"
+    (latest / "checksums.json").write_text(json.dumps(sums))
+    train(f"{flags if with_init else ''} --out {tmp_path}/cut --resume")
+    for file in ("model.safetensors", "config.json"):
+        assert (latest / file).read_bytes() == (tmp_path / "whole/latest" / file).read_bytes()
+
+
+def test_a_model_without_rope_keeps_its_config_under_the_flags_of_rope(tmp_path):
+    flags = f"--init {write_family(tmp_path / 'model', 'granite4_no_rope')} {QUICK}"
+    train(f"{flags} --out {tmp_path}/plain")
+    train(f"{flags} --out {tmp_path}/scaled --rope-scaling yarn:4 --rope-theta 500")
+    assert config_of(tmp_path / "scaled/latest") == config_of(tmp_path / "plain/latest")
+
+
+def test_an_export_knows_that_smollm3_is_tied_unless_it_says_otherwise(tmp_path):
+    model = write_family(tmp_path / "model", "smollm3", tie_word_embeddings=...)
+    export = [sys.executable, ROOT / "scripts/export", model, "--out", tmp_path / "export"]
+    script(export, 0, env=ENV, timeout=60)
+    assert config_of(tmp_path / "export")["tie_word_embeddings"] is True
 
 
 FACTORS = {"embedding": 2, "residual": 0.7, "scores": 0.125, "logits": 1.3}
