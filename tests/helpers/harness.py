@@ -18,6 +18,7 @@ REFERENCE = ROOT / "tests/fixtures/reference"  # make.py there describes it
 MPIRUN = shlex.split("mpirun --allow-run-as-root --oversubscribe --bind-to none")
 ENV = {
     "OMPI_MCA_pml": "ob1",  # looking for cluster fabrics takes longer than most tests
+    "HWLOC_COMPONENTS": "-linuxio,-pci",  # and so does a scan of the PCI bus
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
