@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from folders import TINY, live_run, logged_steps, steps_in
+from folders import TINY, live_run, steps_in
 from harness import ENV, MPIRUN, ROOT, command, error_line, read_log, script, train
 
 
@@ -39,10 +39,11 @@ def test_a_frozen_rank_ends_the_run(
         train(f"{flags} --stop-after 1")
     env = {"DISTURB": how, "DISTURB_PATH": path, "DISTURB_AFTER": str(after)}
     env |= disturbed | {"DISTURB_PID": f"{tmp_path}/pid"}
+    env |= {"DISTURB_LOG": f"{tmp_path}/out/log.jsonl"}
     done = train(f"{flags} {more} --timeout 2", backend, 2, status=1, env=env, timeout=40)
-    assert (
-        "within 2 seconds" in error_line(done.stderr) and logged_steps(tmp_path / "out") == logged
-    )
+    assert "within 2 seconds" in error_line(done.stderr)
+    # The log may grow later, since mpirun wakes the frozen rank in order to end it.
+    assert f"disturbed after {logged} lines" in done.stderr
 
 
 @pytest.mark.parametrize("backend", ["cpu", "emu"])

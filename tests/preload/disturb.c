@@ -6,7 +6,8 @@
 //     DISTURB=signal   that use raises the signal with the number $DISTURB_SIGNAL
 //     DISTURB=slow     every use takes 0.3 seconds
 //
-// Uses count only once the file $DISTURB_LOG has $DISTURB_LINES lines, if those are given.
+// Uses count only once the file $DISTURB_LOG has $DISTURB_LINES lines, if those are given. How
+// many it had at the disturbance is printed.
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -54,6 +55,7 @@ static void disturb(int descriptor) {
     if (!strstr(path, setting("DISTURB_PATH")) || logged_lines() < number("DISTURB_LINES")) return;
     if (!strcmp(setting("DISTURB"), "slow")) usleep(300000);
     if (++uses != number("DISTURB_AFTER")) return;
+    if (getenv("DISTURB_LOG")) fprintf(stderr, "disturbed after %ld lines\n", logged_lines());
     if (!strcmp(setting("DISTURB"), "freeze")) freeze_rank_1();
     if (!strcmp(setting("DISTURB"), "signal")) raise(number("DISTURB_SIGNAL"));
     while (!strcmp(setting("DISTURB"), "hang")) pause();
