@@ -52,7 +52,6 @@ def disturbed(tmp_path_factory):
 def run(tmp_path, monkeypatch, capsys):
     """Runs prepare.py inside this process, in tmp_path, and returns its output or its error."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
 
     def run(flags, status=0):
         monkeypatch.setattr(sys, "argv", ["prepare.py", "--out", "out", *shlex.split(flags)])

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from . import adapters
 from .adapters import Model
 from .console import Parser, printable
-from .faults import InputError, reported, sync_files
+from .faults import InputError, begin_publishing, reported
 from .tokenizer_files import TOKENIZER_FILES
 from .weights import DTYPES, INDEX, PIECE, WEIGHTS, holds_model, read_json, read_model, read_tensors
 
@@ -72,7 +72,7 @@ def appearing_whole(out: Path) -> Iterator[Path]:
     with scratch:
         (staging := Path(scratch.name, "new")).mkdir()  # with the usual permissions
         yield staging
-        sync_files(staging)
+        begin_publishing(staging)
         staging.rename(target)
 
 

@@ -6,11 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from threading import Event
 
 from .console import stop
-
-SIGNALLED = Event()
 
 
 class InputError(Exception):
@@ -44,40 +41,62 @@ class Faults:
                 self.examples.append(f"{where}: {error}")
 
 
+class Run:
+    """What a signal's handler must know. It cannot take a lock, since it may interrupt itself."""
+
+    signalled = False
+    publishing = False
+
+
 def interrupt(*_: object) -> None:
-    SIGNALLED.set()
-    raise KeyboardInterrupt
+    """A signal cuts short neither the clean-up after an earlier one, nor the last renames."""
+    if not Run.signalled and not Run.publishing:
+        Run.signalled = True
+        raise KeyboardInterrupt
 
 
 def stop_if_signalled() -> None:
     """Python's file objects can swallow a KeyboardInterrupt, or turn it into another error."""
-    if SIGNALLED.is_set():
+    if Run.signalled:
         raise KeyboardInterrupt
+
+
+@contextmanager
+def cancellable() -> Iterator[None]:
+    """SIGINT and SIGTERM end this with a KeyboardInterrupt, whatever a library makes of them."""
+    Run.publishing = False
+    heeded = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, interrupt) for number in heeded}
+    try:
+        yield
+    except Exception:
+        stop_if_signalled()
+        raise
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        Run.signalled = False
 
 
 @contextmanager
 def reported(out: Path, outcome: str) -> Iterator[None]:
     """Ends a tool that writes to `out` with one line for any error. Signals let it clean up."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, interrupt)
     try:
-        try:
+        with cancellable():
             yield
-        except Exception:
-            stop_if_signalled()
-            raise
     except InputError as error:
         stop(2, error)
     except OSError as error:
-        stop(1, f"{error.filename or out}: {error.strerror}; {outcome}")
+        problem = f"{error.filename or out}: {error.strerror}"
+        stop(1, problem if Run.publishing else f"{problem}; {outcome}")
     except KeyboardInterrupt:
         stop(1, f"interrupted; {outcome}")
 
 
-def sync_files(folder: Path) -> None:
-    """The last step before a result is published, which a run that was cancelled never passes."""
+def begin_publishing(folder: Path) -> None:
+    """Puts the folder's files on the disk. After this, it is too late to cancel the run."""
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
+    Run.publishing = True
     stop_if_signalled()

@@ -20,7 +20,7 @@ from .corpus import read_items
 from .documents import Documents
 from .encoders import Encoder, HuggingFace
 from .examples import Examples
-from .faults import Faults, InputError, reported, sync_files
+from .faults import Faults, InputError, begin_publishing, reported
 from .pieces import Piece, tokens_of
 from .shards import Header, Shards
 from .sources import find_files
@@ -79,7 +79,7 @@ def staging_folder(out: Path) -> Iterator[Path]:
         raise InputError(f"--out {out} cannot be written: {error.strerror}") from None
     try:
         yield staging
-        sync_files(staging)
+        begin_publishing(staging)
         shutil.rmtree(out / TOKENIZER, ignore_errors=True)  # that of shards which are gone
         for part in sorted(staging.iterdir(), key=lambda part: part.name == "train"):
             part.rename(out / part.name)  # train goes last, and marks a whole result

@@ -50,7 +50,7 @@ def test_each_layout(tmp_path, name, case, ranks, layout):
 @pytest.mark.parametrize("backend", CUDA_SOURCE)
 @pytest.mark.parametrize(
     "name, case, ranks, flags",
-    [("qwen3", "yarn", 3, "--layout contiguous --recompute"), ("granite4", "adapter", 1, "")],
+    [("mistral", "yarn", 3, "--layout contiguous --recompute"), ("granite4", "adapter", 1, "")],
 )
 def test_cuda_source(tmp_path, name, case, ranks, flags, backend):
     follows(tmp_path, name, case, ranks, flags, backend)

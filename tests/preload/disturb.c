@@ -6,8 +6,8 @@
 //     DISTURB=signal   that use raises the signal with the number $DISTURB_SIGNAL
 //     DISTURB=slow     every use takes 0.3 seconds
 //
-// Uses count only once the file $DISTURB_LOG has $DISTURB_LINES lines, if those are given. How
-// many it had at the disturbance is printed.
+// Uses count only once the file $DISTURB_LOG has $DISTURB_LINES lines, if those are given.
+// With $DISTURB_LOG, the disturbance prints that file's number of lines.
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>

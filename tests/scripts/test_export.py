@@ -40,7 +40,6 @@ EXPORT = [sys.executable, ROOT / "scripts/export"]
 def export(tmp_path, monkeypatch, capsys):
     """Runs the tool inside this process. If it fails, it must leave nothing behind."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
     write_text("text.txt", 2000)
     write_text("val.txt", 100, seed=1)
     write_model(Path("base"))

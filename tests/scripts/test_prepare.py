@@ -7,8 +7,10 @@ import json
 import lzma
 import os
 import resource
+import select
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tracemalloc
@@ -21,7 +23,8 @@ import pytest
 from corpora import as_bytes, tokens, write_tokenizer
 from harness import ROOT, SMALL, error_line, read_log, script, train
 
-from context_tools import corpus, pieces, shards
+from context_tools import corpus, pieces, shards, summary
+from context_tools import prepare as tool
 
 SCRIPT = ROOT / "data/prepare.py"
 TEXT = "the caf\u00e9 in the ring\n\nthen \U0001f600 the rest\n"
@@ -327,9 +330,12 @@ def test_a_cancelled_run_leaves_nothing(tmp_path):
     endless.write_bytes(gzip.compress(b"word " * 200000) * 1000)
     argv = [sys.executable, SCRIPT, endless, "--out", tmp_path / "out"]
     with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as process:
-        process.stderr.read(1)  # the progress bar
-        process.terminate()
-        assert "error: interrupted" in process.communicate(timeout=120)[1]
+        try:
+            assert select.select([process.stderr], [], [], 120)[0]  # the progress bar
+            process.terminate()
+            assert "error: interrupted" in process.communicate(timeout=120)[1]
+        finally:
+            process.kill()
     assert process.returncode == 1 and list(tmp_path.iterdir()) == [endless]
 
 
@@ -340,7 +346,7 @@ from context_tools import corpus, prepare
 
 def hiding(*arguments, **options):
     try:
-        signal.raise_signal(signal.{signal})
+        signal.raise_signal(signal.{name})
     except KeyboardInterrupt:
         {instead}
     return original(*arguments, **options)
@@ -358,7 +364,7 @@ prepare.main()
 
 
 @pytest.mark.parametrize(
-    "function, signal, instead, flags",
+    "function, name, instead, flags",
     [
         ("corpus.xopen", "SIGTERM", "pass", []),
         ("corpus.xopen", "SIGINT", "raise SystemError", []),
@@ -366,13 +372,53 @@ prepare.main()
         ("prepare.hold_out", "SIGINT", "pass", []),
     ],
 )
-def test_a_hidden_signal_still_cancels(tmp_path, function, signal, instead, flags):
+def test_a_hidden_signal_still_cancels(tmp_path, function, name, instead, flags):
     (source := tmp_path / "text.txt").write_text(TEXT)
-    program = HIDING.format(function=function, signal=signal, instead=instead)
+    program = HIDING.format(function=function, name=name, instead=instead)
     argv = [sys.executable, "-c", program, source, "--out", tmp_path / "out", *flags]
     output = script(argv, 1, cwd=ROOT / "scripts", timeout=60)
     assert "error: interrupted" in output and list(tmp_path.iterdir()) == [source]
     assert ("read an item" in output) == (function == "prepare.hold_out")
+
+
+def prepare_with_signals(tmp_path, monkeypatch, *functions):
+    """Each function, given as its owner and its name, gets SIGTERM as it begins."""
+
+    def signalled(original):
+        def call(*arguments, **options):
+            signal.raise_signal(signal.SIGTERM)
+            return original(*arguments, **options)
+
+        return call
+
+    (source := tmp_path / "text.txt").write_text(TEXT * 100)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "argv", ["prepare", str(source), "--out", str(tmp_path / "out")])
+        for owner, name in functions:
+            patch.setattr(owner, name, signalled(getattr(owner, name)))
+        tool.main()
+
+
+def test_a_second_signal_does_not_stop_the_clean_up(tmp_path, monkeypatch):
+    with pytest.raises(SystemExit, match="1"):
+        prepare_with_signals(tmp_path, monkeypatch, (tool, "hold_out"), (shutil, "rmtree"))
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_signal_during_the_last_renames_is_too_late(tmp_path, monkeypatch):
+    prepare_with_signals(tmp_path, monkeypatch, (Path, "rename"))
+    assert sorted(os.listdir(tmp_path / "out")) == ["train", "val"]
+
+
+def test_an_error_in_the_summary_does_not_deny_the_shards(tmp_path, monkeypatch, capsys):
+    def closed(*_):
+        raise BrokenPipeError(32, "Broken pipe")
+
+    monkeypatch.setattr(summary, "print_counts", closed)
+    with pytest.raises(SystemExit, match="1"):
+        prepare_with_signals(tmp_path, monkeypatch)
+    assert error_line(capsys.readouterr().err).endswith("Broken pipe")
+    assert (tmp_path / "out/train").is_dir()
 
 
 def test_a_python_without_the_packages_hands_over_to_the_venv(tmp_path, text):

@@ -1,6 +1,6 @@
 """Requires transformers to get our validation loss on a checkpoint of each family whose layers
-differ from Llama's, and PEFT on an adapter for it. Then it does so for a real Granite 4, before and
-after three steps on two ranks, which needs 12 GB of memory. transformers-check runs it.
+differ from Llama's, and PEFT on an adapter for it. Then it compares a real Granite 4's loss, before
+and after three steps on two ranks, which needs 12 GB of memory. transformers-check runs it.
 
 usage: python families_check.py [FOLDER]    a copy of the real model, in place of the hub's
 """
