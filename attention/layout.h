@@ -24,8 +24,7 @@ int64_t layout_position(const Layout *layout, int shard, int row);
 int layout_owner(const Layout *layout, int64_t position);                  // its shard
 int layout_rows_before(const Layout *layout, int shard, int64_t position); // of that shard
 
-// Of the ring: a shard's queries see keys in itself, and in one less than this many shards before
-// it.
+// How many steps the ring takes: one for each shard of keys that a shard's queries can reach.
 int layout_steps(const Layout *layout, int sliding_window);
 
 // The shard of keys that a shard of queries meets at a step.

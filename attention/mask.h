@@ -13,8 +13,8 @@ typedef struct {
     int64_t pairs;      // of query and key, in the whole sequence; 0 until it is set
 } Mask;
 
-Mask mask_reserve(const Split *split, int sliding_window,
-                  Memory *memory);            // `split` must outlive it
+// `split` must outlive the mask.
+Mask mask_reserve(const Split *split, int sliding_window, Memory *memory);
 void mask_set(Mask *mask, const int *tokens); // from all seq_len of a sequence, on the host
 
 // Where the spans of this rank's j-th shard start.

@@ -54,7 +54,8 @@ typedef struct {
 // Can this CP degree, with Ulysses groups of this size, keep the bits of any --bitwise asked for?
 bool split_suits(Bitwise bitwise, int degree, int ulysses);
 
-bool split_works(const SplitRequest *request, int kv_heads, int ranks); // or split_make refuses it
+// Whether split_make would accept the request.
+bool split_works(const SplitRequest *request, int kv_heads, int ranks);
 
 // Rank `rank`'s part among `ranks`. Refuses a request that cannot work, with one that can.
 Split split_make(const SplitRequest *request, int kv_heads, int ranks, int rank);

@@ -333,8 +333,8 @@ json_t *config_to_json(const Config *c, const json_t *source, int seq_len) {
     // Version 4 knows Granite 4's layers only by their old name.
     for (int l = 0; c->family == GRANITE4 && l < c->layers; l++)
         json_array_set_new(json_object_get(object, "layer_types"), l, json_string("attention"));
-    json_object_del(object,
-                    "time_step_limit"); // Mamba's, whose infinity each version spells otherwise
+    // Only Mamba layers use this limit, and each version spells its infinity differently.
+    json_object_del(object, "time_step_limit");
     // Both versions read the old form of RoPE, while version 4 silently ignores the new one.
     json_object_del(object, "rope_parameters");
     json_object_del(object, "auto_map"); // the code that it names does not come along

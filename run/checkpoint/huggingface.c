@@ -31,8 +31,8 @@ static json_t *read_config(const char *folder) {
     Bytes body = without_bom(file);
     char *text = host_alloc(body.size + 1, 1);
     if (body.size) memcpy(text, body.data, body.size);
-    char *limit = strstr(text, "\"time_step_limit\""),
-         *infinity = limit ? strstr(limit, "Infinity") : NULL;
+    char *limit = strstr(text, "\"time_step_limit\"");
+    char *infinity = limit ? strstr(limit, "Infinity") : NULL;
     if (infinity && infinity < limit + strcspn(limit, "]"))
         memset(infinity, '9', strlen("Infinity"));
     json_t *object;

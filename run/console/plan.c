@@ -9,9 +9,10 @@ static const double HOPPER_SHARE = 0.5; // of a card's peak, assumed with the Ho
 // Adds `times` each shard's rows before a position to a sum that is kept as its changes from one
 // shard to the next. The shards on either side of the position's owner all have equally many.
 static void add_rows_before(int64_t *changes, const Layout *l, int64_t position, int64_t times) {
-    int owner = layout_owner(l, position), at = layout_rows_before(l, owner, position);
-    int below = layout_rows_before(l, 0, position),
-        above = layout_rows_before(l, l->shards - 1, position);
+    int owner = layout_owner(l, position);
+    int below = layout_rows_before(l, 0, position);
+    int at = layout_rows_before(l, owner, position);
+    int above = layout_rows_before(l, l->shards - 1, position);
     changes[0] += times * below;
     changes[owner] += times * (at - below);
     changes[owner + 1] += times * (above - at);

@@ -79,9 +79,9 @@ static json_t *validation_sets(const Sources *sources) {
 // Each is null for a model that earlier versions could train, as it is in their checkpoints.
 static void record_kinds(Settings *s, const Config *c) {
     json_t *sliding = json_array(), *without_rope = json_array();
+    bool all_slide = sliding_layers(c) == c->layers;
     for (int l = 0; l < c->layers; l++) {
-        if (c->kinds[l].slides && sliding_layers(c) < c->layers)
-            json_array_append_new(sliding, json_integer(l));
+        if (c->kinds[l].slides && !all_slide) json_array_append_new(sliding, json_integer(l));
         if (c->kinds[l].lacks_rope) json_array_append_new(without_rope, json_integer(l));
     }
     record(s, "sliding_layers", FIXED,
